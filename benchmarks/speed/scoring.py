@@ -133,7 +133,7 @@ def training_rate(size: str, scratch: Path, seconds: float, device: str = "cpu")
     preset, spaces, rng = worlds.PRESETS[size], Model.open("doorkey").spaces, np.random.default_rng(0)
     world = worlds.build(preset.family, spaces, preset.config)
     assert isinstance(world, TrainableWorldModel)
-    learner = Learner(world, torch.device(device), preset.weight_decay)
+    learner = Learner(world, torch.device(device), preset.weight_decay, soap=preset.soap)
     with Buffer(subjects.short_episodes(scratch), spaces) as buffer:
 
         def update() -> float:

@@ -100,7 +100,9 @@ def _camera(physics: Any, domain: str) -> Any:
     """Without shadows, reflections and fine meshes, which take most of the time to draw."""
     physics.model.vis.global_.offwidth = physics.model.vis.global_.offheight = _SIDE
     quality = physics.model.vis.quality
-    quality.shadowsize, quality.numslices, quality.numstacks, quality.numquads = 0, 12, 6, 2
+    quality.shadowsize, quality.numslices, quality.numstacks, quality.numquads = 0, 8, 4, 2
+    # A plane's third size only says how finely it is drawn.
+    physics.named.model.geom_size["floor", 2] = 10
     camera = Camera(physics, _SIDE, _SIDE, _CAMERAS.get(domain, 0))
     camera.scene.flags[[int(mujoco.mjtRndFlag.mjRND_SHADOW), int(mujoco.mjtRndFlag.mjRND_REFLECTION)]] = 0
     return camera

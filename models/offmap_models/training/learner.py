@@ -1,11 +1,13 @@
 """One gradient update. On CUDA it is captured once and replayed, since small models are bound by launches."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from offmap.spaces import Array
+from offmap_models.training.soap import Soap
 from offmap_models.worlds.encoding import InputEncoder
 from offmap_models.worlds.interface import Sequences, TrainableWorldModel
 
@@ -16,21 +18,20 @@ _UPDATES_BEFORE_CAPTURE = 3
 
 class Learner:
     def __init__(
-        self, world: TrainableWorldModel, device: torch.device, weight_decay: float, loss: Loss | None = None
+        self,
+        world: TrainableWorldModel,
+        device: torch.device,
+        weight_decay: float,
+        loss: Loss | None = None,
+        soap: bool = False,
     ) -> None:
         self.world = world.to(device).train().requires_grad_()
         self._device, self._loss = device, loss or world.loss
         self._encoder = InputEncoder(world.spaces).to(device)
         self._captures = device.type == "cuda"
         self._rate = torch.zeros((), device=device)
-        self.optimizer = torch.optim.AdamW(
-            world.parameters(),
-            self._rate,
-            eps=1e-5,
-            weight_decay=weight_decay,
-            fused=True,
-            capturable=self._captures,
-        )
+        adam = partial(torch.optim.AdamW, eps=1e-5, fused=True, capturable=self._captures)
+        self.optimizer = (Soap if soap else adam)(world.parameters(), self._rate, weight_decay=weight_decay)
         self._fields: list[Tensor] = []
         self._figures: dict[str, Tensor] = {}
         self._graph: torch.cuda.CUDAGraph | None = None
@@ -57,12 +58,11 @@ class Learner:
             for static, tensor in zip(self._fields, self._tensors(rows), strict=True):
                 static.copy_(tensor)
             self._graph.replay()
-            return self._figures
-        self._fields = [tensor.to(self._device) for tensor in self._tensors(rows)]
-        if self._captures:
-            self._warm_up_or_capture()
         else:
-            self._descend()
+            self._fields = [tensor.to(self._device) for tensor in self._tensors(rows)]
+            (self._warm_up_or_capture if self._captures else self._descend)()
+        if isinstance(self.optimizer, Soap):
+            self.optimizer.study()
         return self._figures
 
     def _warm_up_or_capture(self) -> None:

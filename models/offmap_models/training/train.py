@@ -102,7 +102,7 @@ def train(
     torch.manual_seed(seed)
     world = worlds.build(preset.family, spaces, preset.config)
     assert isinstance(world, TrainableWorldModel)
-    learner = Learner(world, torch_device(device), preset.weight_decay)
+    learner = Learner(world, torch_device(device), preset.weight_decay, soap=preset.soap)
     identities = sorted(episode.identity for episode in episodes)
     run = hashlib.sha256(msgspec.json.encode([identities, spaces, preset, seed])).hexdigest()
     progress = resume(folder / CHECKPOINT, learner, run)

@@ -31,6 +31,8 @@ class Preset:
     length: int
     learning_rate: float
     weight_decay: float = 1e-6
+    soap: bool = False
+    """Whether the optimiser is SOAP, not AdamW."""
 
 
 PRESETS = {
@@ -41,7 +43,8 @@ PRESETS = {
         | {"head_layers": 1, "head_units": 64},
         batch=16,
         length=24,
-        learning_rate=1e-3,
+        learning_rate=3e-3,
+        soap=True,
     ),
     "medium": Preset(
         "rssm",

@@ -42,7 +42,7 @@ class Scale(nn.Module):
             self.spread.fill_(_FEATURE_SCALE)
 
     def forward(self, value: Tensor) -> Tensor:
-        return (value - self.centre) * (1 / self.spread)
+        return (value - self.centre).mul_(1 / self.spread)
 
     def undo(self, value: Tensor) -> Tensor:
         return value * self.spread + self.centre
@@ -81,26 +81,34 @@ class Coders(Codec):
         for name in self._names:
             self._scale(name).fit(observation[name])
 
-    def encode(self, observation: Mapping[str, Tensor]) -> Tensor:
+    def prepare(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
         scaled = {name: self._scale(name)(observation[name]) for name in self._names}
-        parts = [encoder(scaled[name]) for name, encoder in zip(self._images, self.image_encoders, strict=True)]
+        for name, encoder in zip(self._images, self.image_encoders, strict=True):
+            assert isinstance(encoder, PatchEncoder | ConvEncoder)
+            scaled[name] = encoder.cut(scaled[name])
+        return scaled
+
+    def _vectors(self, prepared: Mapping[str, Tensor]) -> Tensor:
+        return torch.cat([prepared[name] for name in self._widths], -1)
+
+    def encode(self, observation: Mapping[str, Tensor]) -> Tensor:
+        parts = [encoder(observation[name]) for name, encoder in zip(self._images, self.image_encoders, strict=True)]
         if self._widths:
-            parts.append(self.vector_encoder(torch.cat([scaled[name] for name in self._widths], -1)))
+            parts.append(self.vector_encoder(self._vectors(observation)))
         return torch.cat(parts, -1)
 
-    def _decode_scaled(self, features: Tensor) -> dict[str, Tensor]:
+    def decode(self, features: Tensor) -> dict[str, Tensor]:
         scaled = {name: decoder(features) for name, decoder in zip(self._images, self.image_decoders, strict=True)}
         if self._widths:
             parts = self.vector_decoder(features).split(list(self._widths.values()), -1)
             scaled |= dict(zip(self._widths, parts, strict=True))
-        return scaled
-
-    def decode(self, features: Tensor) -> dict[str, Tensor]:
-        return {name: self._scale(name).undo(value) for name, value in self._decode_scaled(features).items()}
+        return {name: self._scale(name).undo(value) for name, value in scaled.items()}
 
     def error(self, features: Tensor, observation: Mapping[str, Tensor]) -> Tensor:
-        errors = [
-            (value - self._scale(name)(observation[name])).square().flatten(1).sum(1)
-            for name, value in self._decode_scaled(features).items()
-        ]
+        errors = []
+        for name, decoder in zip(self._images, self.image_decoders, strict=True):
+            assert isinstance(decoder, PatchDecoder | ConvDecoder)
+            errors.append(decoder.squared_error(features, observation[name]))
+        if self._widths:
+            errors.append((self.vector_decoder(features) - self._vectors(observation)).square().sum(1))
         return 0.5 * torch.stack(errors).sum(0)

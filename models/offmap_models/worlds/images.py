@@ -1,4 +1,7 @@
-"""Image encoders and decoders. All take and give normalised images, [batch, height, width, channels]."""
+"""Image encoders and decoders. Images are normalised, [batch, height, width, channels].
+
+An encoder's `cut` lays them out for itself and for its decoder's `squared_error`.
+"""
 
 import math
 
@@ -37,10 +40,13 @@ class PatchEncoder(nn.Module):
         self.tile = nn.Sequential(nn.Linear(_TILE * _TILE * shape[2], config.image_depth), nn.ReLU())
         self.mix = mlp(config, self._mixed, self.outputs, 1)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def cut(self, images: Tensor) -> Tensor:
+        """[batch * tiles, a tile's values]."""
         images = _padded(images, self._shape, self._rows * _TILE, self._columns * _TILE)
         line = _TILE * self._shape[2]
-        tiles = images.reshape(-1, _TILE, self._columns, line).transpose(1, 2).reshape(-1, _TILE * line)
+        return images.reshape(-1, _TILE, self._columns, line).transpose(1, 2).reshape(-1, _TILE * line)
+
+    def forward(self, tiles: Tensor) -> Tensor:
         embedding: Tensor = self.mix(self.tile(tiles).reshape(-1, self._mixed))
         return embedding
 
@@ -66,6 +72,14 @@ class PatchDecoder(nn.Module):
         images = tiles.reshape(-1, self._columns, _TILE, _TILE * channels).transpose(1, 2)
         return _cropped(images.reshape(-1, height, width, channels), self._shape, height, width)
 
+    def squared_error(self, features: Tensor, tiles: Tensor) -> Tensor:
+        """Of each row's tiles. The square is multiplied out, since drawing the images would take half of an update."""
+        codes, weight, bias = self.spread(features).reshape(-1, self._depth), self.tile.weight, self.tile.bias
+        along = torch.addmm(bias @ weight, tiles, weight, alpha=-1)
+        errors = (codes * torch.addmm(along, codes, weight.T @ weight, beta=2)).sum(1)
+        errors = errors + tiles.norm(dim=1).square() - 2 * (tiles @ bias) + bias @ bias
+        return errors.reshape(len(features), -1).sum(1)
+
 
 class ConvEncoder(nn.Module):
     """DreamerV2's four stride-2 convolutions. Smaller images are padded to 64x64."""
@@ -80,6 +94,9 @@ class ConvEncoder(nn.Module):
         self.layers = nn.Sequential()
         for level in range(4):
             self.layers.extend([nn.Conv2d(depths[level], depths[level + 1], 4, 2), activation(config)])
+
+    def cut(self, images: Tensor) -> Tensor:
+        return images
 
     def forward(self, images: Tensor) -> Tensor:
         maps: Tensor = self.layers(_padded(images, self._shape, _CONV_SIDE, _CONV_SIDE).permute(0, 3, 1, 2))
@@ -106,3 +123,7 @@ class ConvDecoder(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         images = self.layers(self.grow(self.spread(features))).permute(0, 2, 3, 1)
         return _cropped(images, self._shape, _CONV_SIDE, _CONV_SIDE)
+
+    def squared_error(self, features: Tensor, images: Tensor) -> Tensor:
+        errors: Tensor = (self(features) - images).square().flatten(1).sum(1)
+        return errors

@@ -22,6 +22,10 @@ class Codec(nn.Module, ABC):
     @abstractmethod
     def fit_scales(self, observation: Mapping[str, Tensor]) -> None: ...
 
+    def prepare(self, observation: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """The observation as `encode` and `error` take it, so that training need convert it only once."""
+        return observation
+
     @abstractmethod
     def encode(self, observation: Mapping[str, Tensor]) -> Tensor: ...
 
@@ -58,7 +62,7 @@ class LatentModel(TrainableWorldModel):
         """h_t, from the state and action before it."""
 
     def embed(self, observation: Mapping[str, Tensor]) -> Tensor:
-        embedding: Tensor = self.post_from_embedding(self.coders.encode(observation))
+        embedding: Tensor = self.post_from_embedding(self.coders.encode(self.coders.prepare(observation)))
         return embedding
 
     def prior(self, deter: Tensor) -> Tensor:
@@ -130,8 +134,8 @@ class LatentModel(TrainableWorldModel):
         self.coders.fit_scales(observation)
 
     def loss(self, sequences: Sequences) -> tuple[Tensor, dict[str, Tensor]]:
-        rows = {name: value.flatten(0, 1) for name, value in sequences.observation.items()}
-        embedding = self.embed(rows)
+        rows = self.coders.prepare({name: value.flatten(0, 1) for name, value in sequences.observation.items()})
+        embedding = self.post_from_embedding(self.coders.encode(rows))
         observed = self.observe(embedding.unflatten(0, sequences.first.shape), sequences.action, sequences.first)
         state, post = (tensor.flatten(0, 1) for tensor in observed)
         prior = self.prior(state[:, : self.config.deter])

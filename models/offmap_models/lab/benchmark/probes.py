@@ -40,5 +40,6 @@ class Probed(WorldModel):
         imagined = torch.cat([deter, mode(world.prior(deter))], -1).unflatten(0, (-1, _HORIZON))
         # In row 0 nothing can be imagined yet, so every prediction starts from what is seen.
         imagined = torch.where((state == 0).all(1)[:, None, None], following[:, None], imagined)
-        scores = {ZEROS_BOUND: bound, OPEN_LOOP: world.coders.error(imagined[:, -1], observation).sqrt()}
+        error = world.coders.error(imagined[:, -1], world.coders.prepare(observation))
+        scores = {ZEROS_BOUND: bound, OPEN_LOOP: error.clamp(min=0).sqrt()}
         return torch.cat([following, imagined[:, :-1].flatten(1)], 1), replace(prediction, scores=scores)
