@@ -39,7 +39,8 @@ def halted_scenes(judge: Judge, play: Callable[[int], Trial], episodes: int) -> 
 
 def peak_is_on_lava(scene: Scene) -> bool:
     """In the picture that the console opens with."""
-    [picture], (_, side) = scene.pictures(), subject_and_side(scene.channel() or "")
+    channel = scene.channel() or ""
+    [picture], (_, side) = scene.pictures(channel), subject_and_side(channel)
     seen = picture.seen[scene.focus]
     x, y = (pixel // TILE * TILE for pixel in peak(picture.heat(side)[scene.focus]))
     return is_lava(seen[y : y + TILE, x : x + TILE])

@@ -20,6 +20,7 @@ class PlainScorer:
         assert isinstance(world, RSSM)
         self._world, self._device, self._channels = world, device, calibration.channels
         self._rule = Calibrated(self._channels, self._channels, calibration.thresholds)
+        self._scales = {name: torch.tensor(each, device=device) for name, each in calibration.patch_scales.items()}
         self._agents: dict[str, tuple[Tensor, Array, int]] = {}
 
     def _post(self, h: Tensor, image: Tensor) -> OneHotCategorical:
@@ -48,7 +49,10 @@ class PlainScorer:
         for side, picture in decoded.items():
             error = (picture - image).abs().mean(-1)
             scores[f"image.{side}_mean"] = error.mean().item()
-            scores[f"image.{side}_worst"] = avg_pool2d(error, 4).max().item()
-        sums, _ = self._rule.update(sums, np.array([[scores[name] for name in self._channels]]), np.array([row]))
+            patches = avg_pool2d(error, 4).flatten()
+            scores[f"image.{side}_worst"] = patches.max().item()
+            scores[f"image.{side}_local"] = (patches / self._scales[f"image.{side}"]).max().item()
+        scores["image.post_least"] = patches.min().item()
+        sums, cusum = self._rule.advance(sums, np.array([[scores[name] for name in self._channels]]), np.array([row]))
         self._agents[agent] = states["post"], sums, row + 1
-        return scores | {"cusum": float(sums.max())}
+        return scores | {"cusum": float(cusum[0])}

@@ -1,8 +1,9 @@
 """Fitting a model's halting rule to nominal episodes."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import compress
 
 import numpy as np
 
@@ -19,10 +20,13 @@ from offmap_models.replay import logs_h, replay
 from offmap_models.scoring.engines import open_engine
 from offmap_models.scoring.features import FeatureFit, features, fit_features, vector_keys
 from offmap_models.scoring.lanes import Track, run_lanes
+from offmap_models.scoring.layout import Engine
+from offmap_models.scoring.patches import fit_patch_scales
 from offmap_models.scoring.scorer import Scorer
 
 logger = logging.getLogger(__name__)
 _MOST_FEATURE_ROWS = 100_000
+_MOST_PATCH_ERRORS = 20_000_000
 
 
 def calibrate(
@@ -30,7 +34,7 @@ def calibrate(
 ) -> dict[Source, Calibration]:
     """A calibration for the model's own h and, if the episodes log one, another for the agent's.
 
-    `regimes` groups the episodes' identities, if they come from worlds with different dynamics.
+    `regimes` groups the episodes' identities, if they come from different worlds. The budget then holds in each.
     """
     trained_on = model.trained_on()
     fresh = [episode for episode in episodes if episode.identity not in trained_on]
@@ -68,16 +72,9 @@ def calibrate_source(
     regimes: Sequence[set[str]] = (),
 ) -> Calibration:
     lengths = [episode.rows for episode in episodes]
-    heads = reference_rows(lengths, budget)
     engine = open_engine(model, h_size, device)
-    fit = None
-    if vector_keys(model.spaces):
-        chosen = [(episode, head) for episode, head in zip(episodes, heads, strict=True) if head > 1]
-        groups = [[pair for pair in chosen if pair[0].identity in regime] for regime in regimes]
-        groups = [group for group in groups if group] or [chosen]
-        fit, *others = (_fit_features(Scorer(engine, model.spaces), model, h_size, group) for group in groups)
-        fit = replace(fit, others=others)
-    scorer = Scorer(engine, model.spaces, fit)
+    fit, patch_scales = fit_scales(engine, model, episodes, budget, h_size, regimes)
+    scorer = Scorer(engine, model.spaces, fit, patch_scales)
     # The bound is no measure of strangeness: novelty lowers it.
     channels = tuple(name for name in scorer.names if name != "kl_bound")
     columns = [scorer.names.index(channel) for channel in channels]
@@ -93,8 +90,8 @@ def calibrate_source(
             raise InputError(f"{episode.name}: the model's scores are not finite")
     pieces = (steps for episode in episodes for steps in _steps(model, episode, h_size))
     palettes = learn_palettes(model.spaces, pieces, sum(lengths))
-    thresholds = fit_thresholds(values, budget)
-    return Calibration(channels, thresholds, fit, len(episodes), sum(lengths), max(lengths), palettes)
+    thresholds = fit_thresholds(values, budget, _regime_numbers(episodes, regimes).tolist())
+    return Calibration(channels, thresholds, fit, len(episodes), sum(lengths), max(lengths), palettes, patch_scales)
 
 
 def require_catches(
@@ -117,19 +114,52 @@ def _track(scorer: Scorer, pieces: Iterator[Steps]) -> Track:
     return Track(pieces, np.zeros(scorer.state_size, np.float32))
 
 
-def _fit_features(scorer: Scorer, model: Model, h_size: int, heads: list[tuple[Episode, int]]) -> FeatureFit:
-    if not heads:
+def fit_scales(
+    engine: Engine,
+    model: Model,
+    episodes: Sequence[Episode],
+    budget: Budget,
+    h_size: int = 0,
+    regimes: Sequence[set[str]] = (),
+) -> tuple[FeatureFit | None, dict[str, list[float]]]:
+    """What a `Scorer` standardises features and patches by, from the rows that the threshold will not use."""
+    keys, maps, scorer = vector_keys(model.spaces), engine.layout.patch_maps, Scorer(engine, model.spaces)
+    if not keys and not maps:
+        return None, {}
+    heads = zip(episodes, reference_rows([episode.rows for episode in episodes], budget), strict=True)
+    if not (chosen := [(episode, head) for episode, head in heads if head > 1]):
         raise InputError("the episodes are too short to calibrate on")
-    keys = vector_keys(model.spaces)
 
     def step(states: Array, steps: Steps, rows: Array) -> tuple[Array, dict[str, Array]]:
         scored = scorer.score(states, steps, rows == 0)
-        previous = states[:, scorer.model_state_size :]
-        known = {"observed": features(steps, keys), "previous": previous, "action": scored.action_code}
+        known = {} if scored.patches is None else {"patches": scored.patches.astype(np.float16)}
+        if keys:
+            previous = states[:, scorer.model_state_size :]
+            known |= {"observed": features(steps, keys), "previous": previous, "action": scored.action_code}
         return scored.states, known | scored.predicted
 
-    most = max(2, _MOST_FEATURE_ROWS // len(heads))
-    tracks = (_track(scorer, _steps(model, episode.head(min(head, most)), h_size)) for episode, head in heads)
+    most = max(2, (_MOST_PATCH_ERRORS // sum(maps.values()) if maps else _MOST_FEATURE_ROWS) // len(chosen))
+    tracks = (_track(scorer, _steps(model, episode.head(min(head, most)), h_size)) for episode, head in chosen)
     results = list(run_lanes(step, tracks))
-    rows = {name: np.concatenate([result[name][1:] for result in results]) for name in results[0]}
+    patch_scales = _patch_scales(maps, [result.pop("patches") for result in results]) if maps else {}
+    if not keys:
+        return None, patch_scales
+    numbers = _regime_numbers([episode for episode, _ in chosen], regimes)
+    fit, *others = (_fit_features(compress(results, numbers == number)) for number in np.unique(numbers))
+    return replace(fit, others=others), patch_scales
+
+
+def _regime_numbers(episodes: Sequence[Episode], regimes: Sequence[set[str]]) -> Array:
+    numbers = {identity: number for number, regime in enumerate(regimes) for identity in regime}
+    return np.array([numbers[episode.identity] if regimes else 0 for episode in episodes])
+
+
+def _patch_scales(maps: Mapping[str, int], errors: list[Array]) -> dict[str, list[float]]:
+    parts = np.split(np.concatenate(errors, dtype=np.float32), np.cumsum(list(maps.values()))[:-1], axis=1)
+    return dict(zip(maps, map(fit_patch_scales, parts), strict=True))
+
+
+def _fit_features(results: Iterable[dict[str, Array]]) -> FeatureFit:
+    first, *_ = results = list(results)
+    rows = {name: np.concatenate([result[name][1:] for result in results]) for name in first}
     return fit_features(rows.pop("observed"), rows.pop("previous"), rows.pop("action"), rows)

@@ -13,6 +13,7 @@ import numpy as np
 
 from offmap.errors import InputError
 from offmap.spaces import Array, Steps
+from offmap_models.detection.blame import Blame
 from offmap_models.detection.calibrated import Calibrated
 from offmap_models.detection.rules import Rule, choose_rule
 from offmap_models.explanation import locate
@@ -47,7 +48,8 @@ class Judge:
         self.h_size = model.h_size if source == "agent" else 0
         self.dtype = model.spaces.dtype(self.h_size)
         engine = engine or open_engine(model, self.h_size, device)
-        self.scorer = Scorer(engine, model.spaces, calibration.features if calibration else None)
+        scales = (calibration.features, calibration.patch_scales) if calibration else ()
+        self.scorer = Scorer(engine, model.spaces, *scales)
         self.names = self.scorer.names
         self._cusum = Calibrated(self.names, calibration.channels, calibration.thresholds) if calibration else None
         self._rule = choose_rule(rule, self.names, self._cusum)
@@ -77,10 +79,13 @@ class Judge:
             parts, fired, cusum = [scored.states], np.zeros(len(rows), bool), None
             kept = np.where(first[:, None], 0, states) if np.count_nonzero(first) else states
             for rule, place in self._memories.items():
-                memory, fires = rule.update(kept[:, place], scored.scores, rows)
+                if rule is self._cusum:
+                    memory, cusum = self._cusum.advance(kept[:, place], scored.scores, rows)
+                    fires = cusum > self.threshold
+                else:
+                    memory, fires = rule.update(kept[:, place], scored.scores, rows)
                 parts.append(memory)
                 fired = fires if rule is self._rule else fired
-                cusum = Calibrated.statistic(memory) if rule is self._cusum else cusum
             following = np.concatenate(parts, axis=1, dtype=np.float32)
             scores = scored.scores.astype(np.float32, copy=False)
             invalid = ~(self.model.spaces.valid(steps, first) & np.isfinite(scores).all(1))
@@ -97,9 +102,14 @@ class Judge:
             return self.model.spaces.fault(steps, row == 0) or "the model's scores for this step are not finite"
         if self._rule is None:
             return "no rule is in force"
-        channel, finding = self._rule.blame(judged.states[0, self._memories[self._rule]], judged.scores[0], row)
-        place = locate(self.scorer, self.model.spaces, states, steps, row, channel, self.palettes)
+        channel, finding, is_error = self.blame(judged.states[0], judged.scores[0], row)
+        place = is_error and locate(self.scorer, self.model.spaces, states, steps, row, channel, self.palettes)
         return f"{channel} {finding}; {place}" if place else f"{channel} {finding}"
+
+    def blame(self, state: Array, scores: Array, row: int) -> Blame:
+        """For one step that fired, from its scores and the state after it."""
+        assert self._rule is not None
+        return self._rule.blame(state[self._memories[self._rule]], scores, row)
 
 
 def judges_by_source(

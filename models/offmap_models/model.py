@@ -60,6 +60,7 @@ class Calibration:
     steps: int
     longest_episode: int
     palettes: dict[str, list[int]] = field(default_factory=dict)
+    patch_scales: dict[str, list[float]] = field(default_factory=dict)
 
     def budget_text(self) -> str:
         return self.thresholds.budget_text()

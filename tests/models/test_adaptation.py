@@ -12,8 +12,8 @@ import torch
 
 from offmap.errors import InputError
 from offmap_models.adaptation import planning, tuning
+from offmap_models.adaptation.adapt import recalibrate
 from offmap_models.adaptation.consolidation import consolidated_loss, fisher_information
-from offmap_models.adaptation.recalibration import recalibrate
 from offmap_models.adaptation.regimes import share_out
 from offmap_models.calibration import calibrate_source
 from offmap_models.detection.budget import Budget

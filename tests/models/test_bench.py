@@ -123,9 +123,9 @@ def test_auc_is_the_mann_whitney_statistic():
 def test_riqns_cusum_matches_its_recursion():
     values = torch.randn(30, 4, generator=torch.Generator().manual_seed(0))
     rising = falling = torch.zeros(4)
-    for change, got in zip(values.diff(dim=0), two_sided_cusum(values, 0.3)[1:], strict=True):
+    for change, got in zip(values.diff(dim=0), two_sided_cusum(values, torch.tensor([0.1, 0.3]))[1:, 1], strict=True):
         rising, falling = (rising + change - 0.3).clamp(min=0), (falling - change - 0.3).clamp(min=0)
-        assert torch.allclose(got, torch.maximum(rising, falling), atol=1e-5)
+        assert torch.allclose(got, torch.maximum(rising, falling).max(), atol=1e-5)
 
 
 def test_riqn_learns_to_beat_the_last_frame():

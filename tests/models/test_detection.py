@@ -14,8 +14,9 @@ from offmap.errors import InputError
 from offmap_models.detection import budget, cusum
 from offmap_models.detection.budget import Budget
 from offmap_models.detection.calibrated import Calibrated
+from offmap_models.detection.limits import fit_limits
 from offmap_models.detection.rules import choose_rule
-from offmap_models.detection.surprise import Surprise, fit_references
+from offmap_models.detection.surprise import Signals, fit_references
 from offmap_models.detection.thresholds import episodes_needed, fit_thresholds
 from offmap_models.scoring.features import fit_features
 
@@ -38,7 +39,8 @@ def heavy_tailed(rng, episodes, rows):
 
 def fired(thresholds, episodes):
     """[episodes, rows], through the rule that runs live."""
-    rule, memory, fires = Calibrated(CHANNELS, CHANNELS, thresholds), np.zeros((len(episodes), 3)), []
+    rule = Calibrated(CHANNELS, CHANNELS, thresholds)
+    memory, fires = np.zeros((len(episodes), rule.memory_size)), []
     for row in range(episodes.shape[1]):
         memory, now = rule.update(memory, episodes[:, row], np.full(len(episodes), row))
         memory[now] = 0
@@ -111,24 +113,82 @@ def test_the_episodes_said_to_be_needed_are_enough_and_no_more(rate):
     assert spare(episodes_needed(rate)) >= 0 > spare(episodes_needed(rate) - 1)
 
 
-@given(arrays(float, (20, 2), elements=st.floats(0, 30)))
-def test_the_closed_form_is_the_recursion(surprises):
-    sums = np.zeros(2)
-    for row, expected in zip(surprises, cusum.path(surprises, 3), strict=True):
-        sums = cusum.advance(sums, row, 3)
+@given(arrays(float, (20, 2, 3), elements=st.floats(-5, 30)))
+def test_the_closed_form_is_the_recursion(signals):
+    kinds = [cusum.ONE_STEP, cusum.CUSUM, cusum.average(8), cusum.average(64, -1)]
+    sums, advance = np.zeros((4, 3)), cusum.Recursion(kinds)
+    for row, expected in zip(signals, cusum.paths(kinds, signals), strict=True):
+        sums = advance(sums, row)
         np.testing.assert_allclose(sums, expected, atol=1e-9)
 
 
-def test_mild_surprises_add_up_and_a_blatant_one_jumps():
-    assert cusum.path(np.array([[1.0], [4.0], [5.0], [0.0], [9.0], [4.0]]), 3)[:, 0].tolist() == [0, 1, 3, 0, 16, 17]
+def test_the_sums_literal_values():
+    signals = np.array([[1.0, 4, 5, 0, 9], [2, 2, -3, 0, 0]]).T[..., None]
+    found = cusum.paths([cusum.ONE_STEP, cusum.CUSUM, cusum.average(2), cusum.average(2, -1)], signals)[..., 0].T
+    halved = [1, 1.5, -0.75, -0.375, -0.1875]
+    assert found.tolist() == [[0, 1, 2, 0, 6], [0, 1, 3, 0, 6], halved, [-value for value in halved]]
+
+
+def test_each_block_is_measured_against_the_others_alone():
+    peaks = np.random.default_rng(7).exponential(size=(20, 1, 2))
+    standard = []
+    for block, own in enumerate(peaks[:, 0]):
+        others = np.sort(np.delete(peaks[:, 0], block, 0), axis=0)[::-1]
+        standard.append(((own - others[5]) / (others[:5].mean(0) - others[5] + 0.2)).max())
+    level, limits = fit_limits([cusum.ONE_STEP], peaks, 0.05)
+    assert level == pytest.approx(max(standard) + 0.01, abs=1e-3)
+    everyone = np.sort(peaks[:, 0], axis=0)[::-1]
+    assert limits[0] == pytest.approx(everyone[5] + level * (everyone[:5].mean(0) - everyone[5] + 0.2), rel=1e-3)
+
+
+def test_long_nominal_runs_in_one_channel_do_not_slow_another():
+    rng = np.random.default_rng(8)
+    episodes = 1 + rng.random((200, 100, 3))
+    episodes[..., 0] = np.exp(lfilter([0.14], [1, -0.99], rng.normal(size=(200, 100))))
+    thresholds = fit_thresholds(episodes[:140], Budget(0.01))
+    episodes[140:, 50:, 1] += 3
+    assert fired(thresholds, episodes[140:])[:, 50].mean() > 0.95
+
+
+@pytest.mark.parametrize(("factor", "words"), [(2.5, "has averaged 2"), (0.3, "has averaged only 0.")])
+def test_a_lasting_shift_within_the_nominal_range_is_caught_and_described(factor, words):
+    rng = np.random.default_rng(9)
+    episodes = np.exp(rng.normal(size=(160, 200, 3)))
+    episodes[140:, 20:, 2] *= factor
+    thresholds = fit_thresholds(episodes[:140], Budget(0.01))
+    assert fired(thresholds, episodes[140:]).any(1).all()
+    assert fired(fit_thresholds(episodes[:140], Budget(0.01), averages=False), episodes[140:]).any(1).mean() < 0.5
+    rule = Calibrated(CHANNELS, CHANNELS, thresholds)
+    memory = np.zeros((1, rule.memory_size))
+    for row, scores in enumerate(episodes[-1]):
+        memory, _ = rule.update(memory, scores[None], np.array([row]))
+    channel, finding, is_error = rule.blame(memory[0], scores, row)
+    assert (channel, is_error) == ("c", factor > 1) and finding.startswith(words)
+
+
+def test_short_episodes_get_no_average_that_would_measure_their_length():
+    rng = np.random.default_rng(10)
+    spans = [
+        [each.span for each in fit_thresholds(correlated(rng, 20, rows), Budget(0.1)).sums if each.signal == "level"]
+        for rows in (15, 100, 200)
+    ]
+    assert spans == [[], [8], [8, 64, 64]]
+
+
+def test_scores_may_be_negative_or_zero():
+    rng = np.random.default_rng(11)
+    episodes = rng.normal(size=(340, 200, 3)) * [1, 1, 0] + [-50, 0, 0]
+    thresholds = fit_thresholds(episodes[:140], Budget(0.01))
+    assert np.isfinite(thresholds.weights).all()
+    assert fired(thresholds, episodes[140:]).any(1).sum() <= betabinom.ppf(0.999, 200, 1, 105)
 
 
 def test_surprise_is_minus_log_p_with_a_logarithmic_tail():
     values = np.linspace(0, 1, 100_001)[:, None]
-    surprise = Surprise(fit_references(values, np.full(len(values), 9)))
-    found = surprise(np.array([[0.5], [0.9], [2.0]]), np.full(3, 9))[:, 0]
+    surprise = Signals(fit_references(values, np.full(len(values), 9)))
+    found = surprise(np.array([[0.5], [0.9], [2.0]]), np.full(3, 9))[:, 0, 0]
     assert found == pytest.approx([math.log(2), math.log(10), math.log(100) + 2 * math.log(1 + 1.008 / 0.01)], abs=0.05)
-    unseen_phase = surprise(np.array([[1.0], [3.0], [1e6]]), np.array([0, 1, 1]))[:, 0]
+    unseen_phase = surprise(np.array([[1.0], [3.0], [1e6]]), np.array([0, 1, 1]))[:, 0, 0]
     assert unseen_phase == pytest.approx([0, 2 * math.log(2), 2 * math.log(5e5)], abs=0.01)
 
 

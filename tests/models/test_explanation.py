@@ -1,15 +1,18 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from offmap.spaces import Actions, Key, Spaces
-from offmap_models.explanation.palette import learn_palettes, new_colours
-from offmap_models.explanation.place import heat, locate, peak
+from offmap_models.explanation.palette import learn_palettes
+from offmap_models.explanation.place import emphasis, heat, locate, peak
 from offmap_models.explanation.scene import Scene
 from offmap_models.judge import Judge
 from offmap_models.model import Model
 from offmap_models.readers import find_episodes
+from offmap_models.scoring.patches import fit_patch_scales
 
 GREY = (150, 150, 150)
 
@@ -38,7 +41,7 @@ def test_the_peak_is_on_a_faint_object_and_not_on_a_bright_pixel(x, y, channels)
     seen = np.zeros((24, 40, channels), np.uint8)
     seen[y : y + 6, x : x + 6] = 60
     seen[(y + 14) % 24, (x + 22) % 40] = 255
-    peak_x, peak_y = peak(heat(np.zeros(seen.shape, np.float32), seen, np.zeros((24, 40), bool)))
+    peak_x, peak_y = peak(heat(np.zeros(seen.shape, np.float32), seen, np.ones((24, 40))))
     assert x <= peak_x < x + 6 and y <= peak_y < y + 6
 
 
@@ -68,8 +71,21 @@ def test_a_new_colour_outweighs_a_larger_error_in_a_nominal_one():
     seen = np.zeros((8, 24, 3), np.uint8)
     seen[:, :8], seen[:, 16:] = GREY, (160, 60, 0)
     expected = np.zeros(seen.shape, np.float32)
-    assert peak(heat(expected, seen, new_colours({}, "camera", seen)))[0] < 8
-    assert peak(heat(expected, seen, new_colours(palettes, "camera", seen)))[0] >= 16
+    assert peak(heat(expected, seen, emphasis(None, {}, "kl", "camera", seen)))[0] < 8
+    assert peak(heat(expected, seen, emphasis(None, palettes, "kl", "camera", seen)))[0] >= 16
+
+
+def test_a_local_score_is_explained_where_errors_are_unusual_and_not_where_they_are_largest():
+    errors = np.zeros((100, 2, 6))
+    errors[:, :, :3] = 80
+    scorer = SimpleNamespace(patch_scales={"camera.post": np.array(fit_patch_scales(errors.reshape(100, -1)))})
+    seen = np.zeros((8, 24, 3), np.uint8)
+    seen[:, :8], seen[:, 16:] = 80, 20
+    peaks = [
+        peak(heat(np.zeros(seen.shape), seen, emphasis(scorer, {}, channel, "camera", seen)))[0]
+        for channel in ("camera.post_worst", "camera.post_local")
+    ]
+    assert peaks[0] < 8 and peaks[1] >= 16
 
 
 def test_a_zero_at_the_reset_is_not_a_repeat_of_the_empty_state(judge, steps):

@@ -68,6 +68,15 @@ def test_literal_values():
     assert formulas.pp_mare(expected, [torch.tensor([[0.0, 30.0]]), torch.tensor([[1.0]])]).item() == 112
 
 
+def test_the_loss_is_the_squared_error_of_the_drawn_images(tmp_path):
+    spaces = Spaces({"camera": Key("image", (8, 16, 3))}, VECTOR.actions)
+    coders = random_model(tmp_path, spaces).load().coders
+    seen, features = 255 * torch.rand(5, 8, 16, 3), torch.randn(5, coders.image_decoders[0].spread[0].in_features)
+    coders.fit_scales({"camera": seen})
+    drawn = ((coders.decode(features)["camera"] - seen) / coders.scales[0].spread).square().sum((1, 2, 3)) / 2
+    assert torch.allclose(coders.error(features, coders.prepare({"camera": seen})), drawn, rtol=1e-4)
+
+
 def test_patches_average_four_by_four_pixels():
     error = torch.zeros(1, 8, 12, 3)
     error[0, 5, 9, 1] = 48

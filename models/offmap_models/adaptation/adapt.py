@@ -12,11 +12,10 @@ from offmap.files import write_atomically
 from offmap_models.adaptation.measures import Measures, feature_spreads, measure
 from offmap_models.adaptation.method import Method
 from offmap_models.adaptation.planning import Env, Imagination, check_env, intervene
-from offmap_models.adaptation.recalibration import recalibrate
 from offmap_models.adaptation.regimes import Regime, share_out
 from offmap_models.adaptation.report import REPORT, REPORT_FORMAT, Effect, Report, forgetting
 from offmap_models.adaptation.tuning import Tuner, load_rssm, open_tuner
-from offmap_models.calibration import require_catches
+from offmap_models.calibration import calibrate, require_catches
 from offmap_models.detection.budget import Budget
 from offmap_models.detection.thresholds import shortfall
 from offmap_models.judge import Judge
@@ -83,6 +82,12 @@ def _check(parent: Model, regimes: Mapping[str, Regime], evidence: Evidence) -> 
             raise InputError(f'{unpaid[0]} has no "reward", which planning needs')
     unread = [episode for regime in regimes.values() for episode in regime.calibration + regime.held_out]
     check_readable(unread, parent.spaces)
+
+
+def recalibrate(model: Model, regimes: Sequence[Sequence[Episode]], budget: Budget) -> Model:
+    episodes = [episode for regime in regimes for episode in regime]
+    identities = [{episode.identity for episode in regime} for regime in regimes]
+    return replace(model, calibrations=calibrate(model, episodes, budget, regimes=identities))
 
 
 def _calibrated(child: Model, parent: Model, regimes: Mapping[str, Regime], budget: Budget) -> Model:

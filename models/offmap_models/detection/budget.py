@@ -7,7 +7,6 @@ import numpy as np
 
 from offmap.errors import InputError
 from offmap.spaces import Array
-from offmap_models.detection.cusum import JUMP_SLOPE
 
 DEFAULT_RATE = 0.01
 # Identical episodes tie with the threshold, and rounding must not push half of them over it.
@@ -53,8 +52,8 @@ def threshold(maxima: Array, rate: float) -> float:
     if rank(count, rate) <= count:
         return float(ordered[rank(count, rate) - 1]) + _TIE_MARGIN
     top = max(5, count // 10)
-    # Far out, single steps' jumps dominate, and their tail is this wide by construction.
-    width = max(JUMP_SLOPE, float((ordered[-top:] - ordered[-top - 1]).mean()))
+    # The maxima are in units of their own tails' widths, so a narrower tail is chance.
+    width = max(1.0, float((ordered[-top:] - ordered[-top - 1]).mean()))
     return float(max(ordered[-top - 1] + width * math.log(top / (count * rate)), ordered[-1])) + _TIE_MARGIN
 
 

@@ -6,38 +6,48 @@ import numpy as np
 
 from offmap.errors import InputError
 from offmap.spaces import Array
-from offmap_models.detection import cusum
-from offmap_models.detection.surprise import Surprise
+from offmap_models.detection.blame import Blame
+from offmap_models.detection.cusum import Recursion
+from offmap_models.detection.surprise import Signals
 from offmap_models.detection.thresholds import Thresholds
 
 
 class Calibrated:
-    """A CUSUM for each channel, and one threshold for the largest."""
+    """A few running sums for each channel, and one threshold for the largest."""
 
     name = "cusum"
 
     def __init__(self, names: Sequence[str], channels: Sequence[str], thresholds: Thresholds) -> None:
         if missing := [channel for channel in channels if channel not in names]:
             raise InputError(f"the calibration uses the score {missing[0]}, which this model lacks")
-        self.memory_size = len(channels)
-        self._channels = channels
+        self._channels, self._thresholds = channels, thresholds
         self._columns = np.array([names.index(channel) for channel in channels])
-        self._surprise = Surprise(thresholds.references)
-        self._thresholds = thresholds
+        self._signals, self._recursion = Signals(thresholds.references), Recursion(thresholds.sums)
+        self._weights = np.ravel(thresholds.weights)
+        self._shape = (-1, len(thresholds.sums), len(channels))
+        self.memory_size = len(self._weights)
+
+    def advance(self, memory: Array, scores: Array, rows: Array) -> tuple[Array, Array]:
+        """The next memories, and the halting statistic."""
+        signals = self._signals(scores.take(self._columns, axis=1), rows)
+        sums = self._recursion(memory.reshape(self._shape), signals).reshape(memory.shape)
+        return sums, np.maximum.reduce(sums * self._weights, axis=1)
 
     def update(self, memory: Array, scores: Array, rows: Array) -> tuple[Array, Array]:
-        sums = cusum.advance(memory, self._surprise(scores.take(self._columns, axis=1), rows), self._thresholds.drift)
-        return sums, self.statistic(sums) > self._thresholds.threshold
+        sums, statistic = self.advance(memory, scores, rows)
+        return sums, statistic > self._thresholds.threshold
 
-    @staticmethod
-    def statistic(memory: Array) -> Array:
-        return np.asarray(np.maximum.reduce(memory, axis=1))
-
-    def blame(self, memory: Array, scores: Array, row: int) -> tuple[str, str]:
-        worst = int(memory.argmax())
-        value, usual = scores[self._columns[worst]], self._surprise.tail_start(row, worst)
+    def blame(self, memory: Array, scores: Array, row: int) -> Blame:
+        worst = int((memory * self._weights).argmax())
+        which, channel = divmod(worst, len(self._channels))
+        kind, name = self._thresholds.sums[which], self._channels[channel]
+        figures = f"(cusum {memory[worst] * self._weights[worst]:.1f}, threshold {self._thresholds.threshold:.1f})"
+        if kind.signal == "level":
+            ratio, rising = np.exp(memory[worst] * np.sign(kind.gain)), kind.gain > 0
+            finding = (
+                f"has averaged {'' if rising else 'only '}{ratio:.2g}x its usual size over about {kind.span} steps"
+            )
+            return Blame(name, f"{finding} {figures}", is_error=rising)
+        value, usual = scores[self._columns[channel]], self._signals.tail_start(row, channel)
         size = f"{value / usual:.1f}x" if 0 < usual > value / 1000 else "far above"
-        return self._channels[worst], (
-            f"is {value:.3g}, {size} its nominal high of {usual:.3g} "
-            f"(cusum {memory[worst]:.1f}, threshold {self._thresholds.threshold:.1f})"
-        )
+        return Blame(name, f"is {value:.3g}, {size} its nominal high of {usual:.3g} {figures}")

@@ -9,6 +9,7 @@ import msgspec
 
 from offmap.errors import InputError
 from offmap.spaces import Array
+from offmap_models.detection.blame import Blame
 from offmap_models.detection.calibrated import Calibrated
 from offmap_models.detection.page_hinkley import MEMORY_SIZE, PageHinkley
 
@@ -20,8 +21,8 @@ class Rule(Protocol):
     def update(self, memory: Array, scores: Array, rows: Array) -> tuple[Array, Array]:
         """The next memories, and for each agent whether the rule fires."""
 
-    def blame(self, memory: Array, scores: Array, row: int) -> tuple[str, str]:
-        """For one agent, given its memory after the step: the score at fault, and what was wrong with it."""
+    def blame(self, memory: Array, scores: Array, row: int) -> Blame:
+        """For one agent, given its memory after the step."""
 
 
 def _column(names: Sequence[str], score: str, rule: str, lack: str) -> int:
@@ -43,8 +44,8 @@ class KLBound:
     def update(self, memory: Array, scores: Array, rows: Array) -> tuple[Array, Array]:
         return memory, (scores[:, self._kl] > scores[:, self._bound]) & (rows > 0)
 
-    def blame(self, memory: Array, scores: Array, row: int) -> tuple[str, str]:
-        return "kl", f"is {scores[self._kl]:.3g}, above its bound of {scores[self._bound]:.3g}"
+    def blame(self, memory: Array, scores: Array, row: int) -> Blame:
+        return Blame("kl", f"is {scores[self._kl]:.3g}, above its bound of {scores[self._bound]:.3g}")
 
 
 class PPMare:
@@ -60,8 +61,8 @@ class PPMare:
     def update(self, memory: Array, scores: Array, rows: Array) -> tuple[Array, Array]:
         return memory, (scores[:, self._column] > self._limit) & (rows > 0)
 
-    def blame(self, memory: Array, scores: Array, row: int) -> tuple[str, str]:
-        return "pp_mare", f"is {scores[self._column]:.3g}, above the limit of {self._limit:g}"
+    def blame(self, memory: Array, scores: Array, row: int) -> Blame:
+        return Blame("pp_mare", f"is {scores[self._column]:.3g}, above the limit of {self._limit:g}")
 
 
 class PageHinkleyRule:
@@ -80,10 +81,11 @@ class PageHinkleyRule:
         memory = self._test.advance(memory, scores[:, self._column])
         return memory, self._test.signals(memory)
 
-    def blame(self, memory: Array, scores: Array, row: int) -> tuple[str, str]:
-        return "kl", (
+    def blame(self, memory: Array, scores: Array, row: int) -> Blame:
+        return Blame(
+            "kl",
             f"is {scores[self._column]:.3g} and has drifted from its mean "
-            f"(Page-Hinkley {self._test.statistic(memory[None])[0]:.1f}, threshold {self._test.threshold:g})"
+            f"(Page-Hinkley {self._test.statistic(memory[None])[0]:.1f}, threshold {self._test.threshold:g})",
         )
 
 

@@ -1,4 +1,4 @@
-"""Putting every channel on one scale: -log p of its value among nominal ones."""
+"""Putting every channel on common scales: its *surprise*, -log p among nominal values, and its logarithmic *level*."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from offmap.spaces import Array
 _PHASE_STARTS = (0, 1, 5)
 _FEWEST_ROWS = 20
 _KNOTS = 128
+_SMALLEST_LEVEL = 1e-4
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,17 @@ class Reference:
     """The nominal distribution of each channel, from `first_row` until the next reference.
 
     `knots[channel]` are quantiles at evenly spaced surprises up to `tail_surprise`. Above the last one, a
-    logarithmic tail of width `tail_widths[channel]` takes over.
+    logarithmic tail of width `tail_widths[channel]` takes over. The level of x is
+    log(1 + (x - `origins[channel]`) * `slopes[channel]`) - `usual_levels[channel]`, and 0 on average.
     """
 
     first_row: int
     knots: list[list[float]]
     tail_surprise: float
     tail_widths: list[float]
+    origins: list[float]
+    slopes: list[float]
+    usual_levels: list[float]
 
 
 def fit_references(values: Array, rows: Array) -> list[Reference]:
@@ -44,7 +49,8 @@ def _coarse(first_row: int, values: Array) -> Reference:
     """For a phase that was hardly seen, as in one long stream: only values far above any nominal one count."""
     largest = values.max(0)
     widths = np.maximum(np.abs(largest), _rounding(largest))
-    return Reference(first_row, np.repeat(largest[:, None], _KNOTS, 1).tolist(), 0.0, widths.tolist())
+    no_level = [[0.0] * len(largest)] * 3
+    return Reference(first_row, np.repeat(largest[:, None], _KNOTS, 1).tolist(), 0.0, widths.tolist(), *no_level)
 
 
 def _fit(first_row: int, values: Array) -> Reference:
@@ -55,7 +61,15 @@ def _fit(first_row: int, values: Array) -> Reference:
     above = len(values) * np.exp(-tail_surprise * np.arange(1, _KNOTS + 1) / _KNOTS)
     knots = ordered[np.maximum(len(values) - 1 - np.rint(above).astype(int), 0)]
     widths = np.maximum((ordered[-count:] - knots[-1]).mean(0), _rounding(knots[-1]))
-    return Reference(first_row, knots.T.tolist(), tail_surprise, widths.tolist())
+    return Reference(first_row, knots.T.tolist(), tail_surprise, widths.tolist(), *_levels(values))
+
+
+def _levels(values: Array) -> list[list[float]]:
+    """Differences far below the usual value count for little, so that a score of 0 has a level too."""
+    origins = np.minimum(values.min(0), 0)
+    sizes = values - origins
+    slopes = 1 / (0.1 * np.median(sizes, axis=0) + _rounding(np.abs(values).mean(0)) + _SMALLEST_LEVEL)
+    return [origins.tolist(), slopes.tolist(), np.log1p(sizes * slopes).mean(0).tolist()]
 
 
 def _rounding(values: Array) -> Array:
@@ -64,8 +78,8 @@ def _rounding(values: Array) -> Array:
     return margin
 
 
-class Surprise:
-    """The knots cut each channel's axis into pieces, on each of which the surprise is a + 2 log(1 + bx + c)."""
+class Signals:
+    """The knots cut each channel's axis into pieces, on each of which both signals are a + b log(max(1, cx + d))."""
 
     def __init__(self, references: Sequence[Reference]) -> None:
         nominal = np.array([reference.knots for reference in references])
@@ -76,11 +90,15 @@ class Surprise:
         # Complex numbers sort by their real part first, so one search serves every phase and channel.
         self._knots = np.empty(knots.size, complex)
         self._knots.real, self._knots.imag = tables.repeat(count + 1), knots.ravel()
-        pieces = np.zeros((3, *knots.shape))
-        pieces[0] = np.array([np.linspace(0, each.tail_surprise, count + 1) for each in references])[:, None]
-        pieces[1, ..., -1] = 0.5 / np.array([reference.tail_widths for reference in references])
-        pieces[2, ..., -1] = -pieces[1, ..., -1] * knots[..., -2]
-        self._pieces = pieces.reshape(3, -1)
+        pieces = np.zeros((4, 2, *knots.shape))
+        surprise, level = pieces.swapaxes(0, 1)
+        for phase, each in enumerate(references):
+            surprise[0, phase] = np.linspace(0, each.tail_surprise, count + 1)
+            surprise[2, phase, :, -1] = 0.5 / np.array(each.tail_widths)
+            usual, slopes, origins = np.array([each.usual_levels, each.slopes, each.origins])[..., None]
+            level[0, phase], level[2, phase], level[3, phase] = -usual, slopes, 1 - slopes * origins
+        surprise[1], level[1], surprise[3, ..., -1] = 2, 1, 1 - surprise[2, ..., -1] * knots[..., -2]
+        self._pieces = pieces.reshape(4, 2, -1)
         first_rows = [reference.first_row for reference in references]
         phase_by_row = np.searchsorted(first_rows, np.arange(first_rows[-1] + 1), side="right") - 1
         self._tables, self._tail_starts = tables[phase_by_row].astype(complex), nominal[phase_by_row, :, -1]
@@ -90,10 +108,10 @@ class Surprise:
         return float(self._tail_starts.take(row, axis=0, mode="clip")[channel])
 
     def __call__(self, values: Array, rows: Array) -> Array:
-        """[n, channels] surprises in nats."""
+        """[n, 2, channels]: the surprises in nats, and the levels."""
         queries = self._tables.take(rows, axis=0, mode="clip")
         queries.imag = values
         # A NaN sorts beyond every knot, and stays NaN.
-        a, b, c = self._pieces.take(self._knots.searchsorted(queries), axis=1, mode="clip")
-        surprises: Array = a + 2 * np.log1p(b * values + c)
-        return surprises
+        a, b, c, d = self._pieces.take(self._knots.searchsorted(queries), axis=2, mode="clip")
+        signals: Array = a + b * np.log(np.maximum(c * values + d, 1))
+        return signals.swapaxes(0, 1)

@@ -1,29 +1,40 @@
 """Fitting the halting rule to nominal scores: a quarter gives the references, and the rest the threshold."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from offmap.errors import InputError
 from offmap.spaces import Array
-from offmap_models.detection import cusum
 from offmap_models.detection.budget import Budget, maxima_needed, rank, rate_interval, threshold
-from offmap_models.detection.surprise import Reference, Surprise, fit_references
+from offmap_models.detection.cusum import CUSUM, ONE_STEP, Sum, average, paths
+from offmap_models.detection.limits import fit_limits
+from offmap_models.detection.surprise import Reference, Signals, fit_references
 
 _LONGEST_BLOCK = 200
 _FEWEST_STREAM_ROWS = 2000
 _FEWEST_WHOLE_EPISODES = 40
+_FEWEST_OWN_BLOCKS = 12
 _WARNING_FACTOR = 10
+# Something gone, or a sensor that has stopped, can make a world easier to predict: the last one watches for that.
+_AVERAGES = (average(8), average(64), average(64, sign=-1))
+# An average that the usual episode ends too soon to fill would mostly measure an episode's length.
+_SPANS_AN_EPISODE = 3
 
 
 @dataclass(frozen=True)
 class Thresholds:
-    """The fitted rule. The threshold came from `blocks` maxima over `block_rows` rows each, on average."""
+    """The fitted rule. The halting statistic is the largest of all sums, each times its `weights[sum][channel]`.
+
+    The threshold came from `blocks` maxima over `block_rows` rows each, on average.
+    """
 
     references: list[Reference]
-    drift: float
+    sums: list[Sum]
+    weights: list[list[float]]
     threshold: float
     warning_level: float
     budget: Budget
@@ -41,6 +52,12 @@ class Thresholds:
     @property
     def steps_between_false_halts(self) -> float:
         return self.block_rows / self._rate
+
+    def statistics(self, episodes: Iterable[Array]) -> Iterator[Array]:
+        """The halting statistic along each whole episode's channels, [rows, channels]."""
+        signals, weights = Signals(self.references), np.array(self.weights)
+        for values in episodes:
+            yield (paths(self.sums, signals(values, np.arange(len(values)))) * weights).max((1, 2))
 
     def budget_text(self) -> str:
         if self.budget.false_halt_rate:
@@ -90,37 +107,47 @@ def _many_similar(lengths: Sequence[int]) -> bool:
     return len(lengths) >= _FEWEST_WHOLE_EPISODES and max(lengths) <= sum(lengths) / 4
 
 
-def fit_thresholds(episodes: Sequence[Array], budget: Budget) -> Thresholds:
-    """From each nominal episode's channels, [rows, channels]."""
+def fit_thresholds(
+    episodes: Sequence[Array], budget: Budget, regimes: Sequence[int] | None = None, averages: bool = True
+) -> Thresholds:
+    """From each nominal episode's channels, [rows, channels].
+
+    With each episode's number in `regimes`, the budget holds in every regime, and not only on average over them.
+    """
     split = list(zip(episodes, reference_rows([len(values) for values in episodes], budget), strict=True))
     references = fit_references(
         np.concatenate([values[:head] for values, head in split]),
         np.concatenate([np.arange(head) for _, head in split]),
     )
-    surprise = Surprise(references)
-    statistics = [
-        cusum.path(surprise(values, np.arange(len(values))), cusum.DRIFT).max(1)[head:]
-        for values, head in split
-        if head < len(values)
-    ]
-    blocks = _blocks(statistics, budget)
-    maxima, block_rows = np.array([block.max() for block in blocks]), float(np.mean(list(map(len, blocks))))
-    rate = budget.rate_per_block(block_rows)
+    usual_rows, signals = np.median([len(values) for values in episodes]), Signals(references)
+    sums = [ONE_STEP, CUSUM, *(each for each in _AVERAGES if averages and _SPANS_AN_EPISODE * each.span <= usual_rows)]
+    longest, total = _longest_block(split, budget), sum(len(values) - head for values, head in split)
+    by_regime = defaultdict(list)
+    for (values, head), regime in zip(split, regimes or [0] * len(split), strict=True):
+        if head < len(values):
+            run = paths(sums, signals(values, np.arange(len(values))))[head:]
+            by_regime[regime] += [block.max(0, initial=0) for block in np.array_split(run, -(-len(run) // longest))]
+    peaks = np.concatenate(list(by_regime.values()))
+    rate = budget.rate_per_block(total / len(peaks))
+    groups = [np.array(own) if len(own) >= _FEWEST_OWN_BLOCKS else peaks for own in by_regime.values()]
+    levels, limits = zip(*(fit_limits(sums, group, rate) for group in groups), strict=True)
+    weights = max(levels) / np.max(limits, axis=0)
+    warning_level = threshold((peaks * weights).max((1, 2)), max(rate, min(0.5, _WARNING_FACTOR * rate)))
     return Thresholds(
         references=references,
-        drift=cusum.DRIFT,
-        threshold=threshold(maxima, rate),
-        warning_level=threshold(maxima, max(rate, min(0.5, _WARNING_FACTOR * rate))),
+        sums=sums,
+        weights=weights.tolist(),
+        threshold=max(levels),
+        warning_level=min(warning_level, max(levels)),
         budget=budget,
-        blocks=len(blocks),
-        block_rows=block_rows,
+        blocks=len(peaks),
+        block_rows=total / len(peaks),
     )
 
 
-def _blocks(statistics: list[Array], budget: Budget) -> list[Array]:
-    """Whole episodes for a budget in episodes. For one in steps, pieces across which the CUSUM runs on."""
+def _longest_block(split: Sequence[tuple[Array, int]], budget: Budget) -> int:
+    """Whole episodes for a budget in episodes. For one in steps, pieces across which the sums run on."""
+    total = sum(len(values) - head for values, head in split)
     if budget.steps_between_false_halts is None:
-        return statistics
-    total = sum(map(len, statistics))
-    longest = min(_LONGEST_BLOCK, total / 100, budget.steps_between_false_halts / 10)
-    return [block for run in statistics for block in np.array_split(run, math.ceil(len(run) / max(1, longest)))]
+        return total
+    return max(1, int(min(_LONGEST_BLOCK, total / 100, budget.steps_between_false_halts / 10)))

@@ -7,6 +7,7 @@ import numpy as np
 from offmap.spaces import Array, Spaces, Steps
 from offmap_models.explanation.palette import Palettes, new_colours
 from offmap_models.scoring.features import feature_names, features, vector_keys
+from offmap_models.scoring.patches import per_pixel
 from offmap_models.scoring.scorer import Scorer
 
 # In pixels. Like the scores' patches, it lets an object outweigh a stray pixel or an edge that is slightly off.
@@ -31,10 +32,18 @@ def subject_and_side(channel: str) -> tuple[str, str]:
     return subject, statistic.partition("_")[0] if subject else "prior"
 
 
-def heat(expected: Array, seen: Array, is_new_colour: Array) -> Array:
+def emphasis(scorer: Scorer, palettes: Palettes, channel: str, key: str, seen: Array) -> Array:
+    """How much each pixel's error counts, for images [..., height, width, channels], when `channel` is to blame."""
+    weights = np.where(new_colours(palettes, key, seen), np.float32(_NEW_COLOUR_WEIGHT), np.float32(1))
+    if subject_and_side(channel)[0] == key and channel.endswith("_local"):
+        scales = scorer.patch_scales[channel.removesuffix("_local")]
+        weights *= per_pixel(scales.mean() / scales, *weights.shape[-2:])
+    return weights
+
+
+def heat(expected: Array, seen: Array, weights: Array) -> Array:
     """The blurred absolute error of images, [..., height, width, channels] -> [..., height, width]."""
-    error = np.abs(np.nan_to_num(expected) - seen).mean(-1)
-    error[is_new_colour] *= _NEW_COLOUR_WEIGHT
+    error = np.abs(np.nan_to_num(expected) - seen).mean(-1) * weights
     blurred: Array = _blur(error.shape[-2]) @ error @ _blur(error.shape[-1]).T
     return blurred
 
@@ -81,11 +90,15 @@ def locate(
     """A clause on the place that `channel` most likely reacted to in a single step."""
     first = np.array([row == 0])
     subject, side = subject_and_side(channel)
+    if channel.endswith(".post_least"):
+        return f'"{subject}" differs everywhere, as with noise or other lighting'
     if subject != "features":
         decoded = scorer.pictures(states, steps, first).get(side, {})
         images = [name for name in decoded if spaces.observations[name].kind == "image" and subject in ("", name)]
         if images:
-            return max(_in_image(name, decoded[name][0], steps["observation"][name][0], palettes) for name in images)[1]
+            seen = {name: steps["observation"][name][0] for name in images}
+            weights = {name: emphasis(scorer, palettes, channel, name, seen[name]) for name in images}
+            return max(_in_image(name, heat(decoded[name][0], seen[name], weights[name])) for name in images)[1]
     predicted = scorer.score(states, steps, first).predicted
     if side not in predicted:
         return None
@@ -95,8 +108,7 @@ def locate(
     return f"{feature_names(spaces)[worst]} {verb} {observed[worst]:.4g} where {expected[worst]:.4g} was expected"
 
 
-def _in_image(key: str, expected: Array, seen: Array, palettes: Palettes) -> tuple[float, str]:
+def _in_image(key: str, heat_map: Array) -> tuple[float, str]:
     """How hot the peak is, and the clause for it."""
-    heat_map = heat(expected, seen, new_colours(palettes, key, seen))
     (x, y), (height, width) = peak(heat_map), heat_map.shape
     return heat_map[y, x], f'"{key}" differs most at the {_REGIONS[3 * y // height][3 * x // width]} (x={x}, y={y})'

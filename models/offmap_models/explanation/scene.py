@@ -7,9 +7,9 @@ from itertools import chain, islice
 import numpy as np
 
 from offmap.spaces import Array, Steps
-from offmap_models.detection.surprise import Surprise
-from offmap_models.explanation.palette import new_colours
-from offmap_models.explanation.place import heat, subject_and_side, suspects
+from offmap_models.detection.blame import Blame
+from offmap_models.detection.surprise import Signals
+from offmap_models.explanation.place import emphasis, heat, subject_and_side, suspects
 from offmap_models.judge import Judge
 from offmap_models.scoring.features import feature_names, features, vector_keys
 
@@ -23,10 +23,10 @@ class Picture:
     key: str
     seen: Array
     expected: dict[str, Array]
-    is_new_colour: Array
+    weights: Array
 
     def heat(self, side: str) -> Array:
-        return heat(self.expected[side], self.seen, self.is_new_colour)
+        return heat(self.expected[side], self.seen, self.weights)
 
 
 @dataclass(frozen=True)
@@ -73,22 +73,25 @@ class Scene:
         calibrated = judge.threshold is not None
         return cls(judge, steps, rows, states, scores, cusum if calibrated else None, fired, focus - skipped)
 
-    def channel(self) -> str | None:
-        """The score that the rule blames for the focus, if it fired there."""
+    def blame(self) -> Blame | None:
+        """What the rule blames for the focus, if it fired there."""
         if not self.fired[self.focus]:
             return None
         one = slice(self.focus, self.focus + 1)
-        reason = self.judge.reason(self.states[one], self.steps[one], self.rows[self.focus])
-        return max((name for name in self.judge.names if reason.startswith(f"{name} ")), key=len, default=None)
+        judged = self.judge.step(self.states[one], self.steps[one], self.rows[one])
+        return self.judge.blame(judged.states[0], judged.scores[0], int(self.rows[self.focus]))
+
+    def channel(self) -> str | None:
+        return blame.channel if (blame := self.blame()) else None
 
     def nominal_highs(self) -> dict[str, list[float]]:
         """For each calibrated score and step, the value that about one nominal step in a hundred exceeds."""
         if (calibration := self.judge.model.calibrations.get(self.judge.source)) is None:
             return {}
-        surprise = Surprise(calibration.thresholds.references)
-        return {name: [surprise.tail_start(row, i) for row in self.rows] for i, name in enumerate(calibration.channels)}
+        signals = Signals(calibration.thresholds.references)
+        return {name: [signals.tail_start(row, i) for row in self.rows] for i, name in enumerate(calibration.channels)}
 
-    def pictures(self) -> list[Picture]:
+    def pictures(self, channel: str | None) -> list[Picture]:
         keys = [name for name, key in self.judge.model.spaces.observations.items() if key.kind == "image"]
         batches = [self.judge.scorer.pictures(*batch) for batch in self._batches()] if keys else []
         pictures = []
@@ -96,7 +99,8 @@ class Scene:
             sides = [side for side, decoded in batches[0].items() if key in decoded]
             expected = {side: np.concatenate([batch[side][key] for batch in batches]) for side in sides}
             seen = self.steps["observation"][key]
-            pictures.append(Picture(key, seen, expected, new_colours(self.judge.palettes, key, seen)))
+            weights = emphasis(self.judge.scorer, self.judge.palettes, channel or "", key, seen)
+            pictures.append(Picture(key, seen, expected, weights))
         return pictures
 
     def features(self, channel: str | None) -> list[Feature]:

@@ -70,7 +70,7 @@ def balancing(env: gym.Env[Any, Any], rng: np.random.Generator) -> Policy:
         raise InputError("the balancing policy needs the shipped task cartpole")
 
     def act(observation: Any) -> Any:
-        push = world.physics.get_state() @ [0.1, 3.0, 0.2, 0.7] + rng.normal(0, 0.3)
+        push = world.physics.get_state() @ [0.5, 5.0, 0.6, 1.2] + rng.normal(0, 0.3)
         return np.clip([push], -1, 1).astype(np.float32)
 
     return act

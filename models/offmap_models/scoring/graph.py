@@ -27,9 +27,10 @@ class ScoringGraph(nn.Module):
         self.register_buffer("initial", world.initial_state().detach())
         self.eval().requires_grad_(False)
         example = self.example(2)
-        scores, outputs = self._evaluate(example)
+        scores, maps, outputs = self._evaluate(example)
         self.inputs = tuple(example)
-        self.layout = Layout(len(self.initial), tuple(scores), tuple(outputs))
+        sizes = {name: patches.shape[1] for name, patches in maps.items()}
+        self.layout = Layout(len(self.initial), tuple(scores), tuple(outputs), sizes)
 
     def example(self, batch: int) -> dict[str, Tensor]:
         """Valid inputs, to trace or warm up with."""
@@ -41,9 +42,10 @@ class ScoringGraph(nn.Module):
         return {"state": self.initial.repeat(batch, 1), **tensors}
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self._evaluate(dict(zip(self.inputs, inputs, strict=True)))[1].values())
+        return tuple(self._evaluate(dict(zip(self.inputs, inputs, strict=True)))[-1].values())
 
-    def _evaluate(self, inputs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def _evaluate(self, inputs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], ...]:
+        """The scores, the patches' errors and the outputs."""
         first = inputs["first"]
         observation = self.encoder.observation(
             {name: inputs[observation_input(i)] for i, name in enumerate(self._keys)}
@@ -52,14 +54,16 @@ class ScoringGraph(nn.Module):
         state = torch.where(first[:, None], self.initial, inputs["state"])
         state, prediction = self.world.step(state, observation, action, inputs.get("h"))
         pictures = dict(zip(SIDES, (prediction.expected, prediction.reconstructed), strict=True))
-        scores = self._latent_scores(prediction) | self._picture_scores(pictures, observation) | {**prediction.scores}
+        maps = self._patch_errors(pictures, observation)
+        scores = self._latent_scores(prediction) | self._pp_mare(pictures) | _patch_scores(maps) | {**prediction.scores}
         if not scores and not prediction.expected:
             raise InputError("the world model's prediction holds nothing to score")
         stacked = torch.stack(list(scores.values()), 1) if scores else action[:, :0]
         outputs = {"next_state": state, "scores": stacked, "action_code": action}
+        outputs |= {"patches": torch.cat(list(maps.values()), 1)} if maps else {}
         for side, decoded in pictures.items():
             outputs |= {picture_output(side, i): decoded[name] for i, name in enumerate(self._keys) if name in decoded}
-        return scores, outputs
+        return scores, maps, outputs
 
     @staticmethod
     def _latent_scores(prediction: Prediction) -> dict[str, Tensor]:
@@ -70,17 +74,28 @@ class ScoringGraph(nn.Module):
             scores["kl_bound"] = kl_bound(prediction.post, prediction.prior_0, prediction.post_0)
         return scores
 
-    def _picture_scores(
-        self, pictures: Mapping[str, Mapping[str, Tensor]], observation: Mapping[str, Tensor]
-    ) -> dict[str, Tensor]:
-        scores = {}
+    def _pp_mare(self, pictures: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
         prior, post = pictures.values()
         both = [name for name in self._keys if name in prior and name in post]
         if compared := [name for name in both if name in self._images] or both:
-            scores["pp_mare"] = pp_mare([prior[name] for name in compared], [post[name] for name in compared])
-        for name, patch_means in zip(self._images, self.patch_means, strict=True):
-            for side, decoded in pictures.items():
-                if name in decoded:
-                    patches = patch_means((decoded[name] - observation[name]).abs())
-                    scores |= {f"{name}.{side}_mean": patches.mean(1), f"{name}.{side}_worst": patches.amax(1)}
-        return scores
+            return {"pp_mare": pp_mare([prior[name] for name in compared], [post[name] for name in compared])}
+        return {}
+
+    def _patch_errors(
+        self, pictures: Mapping[str, Mapping[str, Tensor]], observation: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        return {
+            f"{name}.{side}": patch_means((decoded[name] - observation[name]).abs())
+            for name, patch_means in zip(self._images, self.patch_means, strict=True)
+            for side, decoded in pictures.items()
+            if name in decoded
+        }
+
+
+def _patch_scores(maps: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    scores = {}
+    for name, patches in maps.items():
+        scores |= {f"{name}_mean": patches.mean(1), f"{name}_worst": patches.amax(1)}
+        if name.endswith(".post"):
+            scores[f"{name}_least"] = patches.amin(1)
+    return scores

@@ -25,11 +25,13 @@ class Layout:
     """The inputs are `state`, `first`, `action`, each key's `observation_input` and perhaps `h`.
 
     The outputs are `next_state`, `scores`, `action_code` and a `picture_output` for each key that a side decodes.
+    With images there is also `patches`: the errors of every patch, end to end, for each of the `patch_maps` in turn.
     """
 
     state_size: int
     score_names: tuple[str, ...]
     outputs: tuple[str, ...]
+    patch_maps: dict[str, int]
 
 
 class Engine(Protocol):

@@ -1,5 +1,6 @@
 """The one scorer behind live monitoring, replay, calibration and the benchmarks."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -10,18 +11,28 @@ from offmap_models.scoring.layout import SIDES, Engine, observation_input, pictu
 
 
 class Scored(NamedTuple):
-    """`predicted` holds the vector keys' features as the `prior`, `post` and `linear` predictions have them."""
+    """`predicted` holds the vector keys' features as the `prior`, `post` and `linear` predictions have them.
+
+    `patches` holds the images' errors, as the layout's `patch_maps` name them.
+    """
 
     states: Array
     scores: Array
     predicted: dict[str, Array]
     action_code: Array
+    patches: Array | None
 
 
 class Scorer:
-    """Adds the vector residuals to an engine's scores. An agent's state is [the model's, the last features]."""
+    """Adds the scores that a calibration standardises to an engine's. A state is [the model's, the last features]."""
 
-    def __init__(self, engine: Engine, spaces: Spaces, fit: FeatureFit | None = None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        spaces: Spaces,
+        fit: FeatureFit | None = None,
+        patch_scales: Mapping[str, list[float]] | None = None,
+    ) -> None:
         self.engine = engine
         self._inputs = {observation_input(i): name for i, name in enumerate(spaces.observations)}
         self._index = {name: i for i, name in enumerate(spaces.observations)}
@@ -29,6 +40,11 @@ class Scorer:
         self._sides = [side for side in SIDES if self._keys and all(self._decodes(side, key) for key in self._keys)]
         self._outputs = ["next_state", "scores", "action_code"]
         self._outputs += [picture_output(side, self._index[key]) for side in self._sides for key in self._keys]
+        maps = engine.layout.patch_maps
+        self._outputs += ["patches"] if maps else []
+        self.patch_scales = {name: np.array(patch_scales[name], np.float32) for name in maps} if patch_scales else {}
+        self._patch_weights = 1 / np.concatenate([np.ones(0, np.float32), *self.patch_scales.values()])
+        self._map_starts = np.cumsum([0, *maps.values()])[:-1]
         laws = [fit, *fit.others] if fit else []
         self._laws = [(np.array(law.linear), np.array(law.scales["linear"])) for law in laws]
         self.feature_scales = {side: np.array(scale) for side, scale in fit.scales.items()} if fit else {}
@@ -37,6 +53,7 @@ class Scorer:
         self.state_size = self.model_state_size + sum(spaces.observations[key].width for key in self._keys)
         self.names = (
             *engine.layout.score_names,
+            *(f"{name}_local" for name in self.patch_scales),
             *(f"features.{side}_{statistic}" for side in self._sides for statistic in ("mean", "worst")),
             *(["features.linear_worst"] if fit else []),
         )
@@ -55,8 +72,12 @@ class Scorer:
 
     def score(self, states: Array, steps: Steps, first: Array) -> Scored:
         state, scores, action, *decoded = self.engine.run(self._outputs, self._feed(states, steps, first))
+        patches = decoded.pop() if len(self._map_starts) else None
+        if self.patch_scales:
+            local = np.maximum.reduceat(patches * self._patch_weights, self._map_starts, axis=1)
+            scores = np.concatenate([scores, local], 1)
         if not self._keys:
-            return Scored(state, scores, {}, action)
+            return Scored(state, scores, {}, action, patches)
         observed, count = features(steps, self._keys), len(self._keys)
         predicted = {
             side: np.concatenate(decoded[i * count : (i + 1) * count], 1) for i, side in enumerate(self._sides)
@@ -69,7 +90,8 @@ class Scorer:
             previous = states[:, self.model_state_size : self.state_size]
             predicted["linear"], worst = self._best_law(previous, action, observed, first)
             columns.append(worst)
-        return Scored(np.concatenate([state, observed], 1), np.column_stack([scores, *columns]), predicted, action)
+        following = np.concatenate([state, observed], 1)
+        return Scored(following, np.column_stack([scores, *columns]), predicted, action, patches)
 
     def _best_law(self, previous: Array, action: Array, observed: Array, first: Array) -> tuple[Array, Array]:
         """For each step, the prediction of the linear law that fits it best, and its worst standardised error."""

@@ -78,7 +78,7 @@ class PatchDecoder(nn.Module):
         along = torch.addmm(bias @ weight, tiles, weight, alpha=-1)
         errors = (codes * torch.addmm(along, codes, weight.T @ weight, beta=2)).sum(1)
         errors = errors + tiles.norm(dim=1).square() - 2 * (tiles @ bias) + bias @ bias
-        return errors.reshape(len(features), -1).sum(1)
+        return errors.reshape(-1, self._rows * self._columns).sum(1)
 
 
 class ConvEncoder(nn.Module):

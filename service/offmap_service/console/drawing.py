@@ -24,14 +24,16 @@ def listed(values: Any) -> list[float]:
 
 
 def draw(scene: Scene, first_step: int) -> dict[str, Any]:
-    judge, channel = scene.judge, scene.channel()
+    judge, blame = scene.judge, scene.blame()
+    channel = blame.channel if blame else None
     subject, side = subject_and_side(channel or "")
-    pictures = sorted(scene.pictures(), key=lambda picture: picture.key != subject)
+    pictures = sorted(scene.pictures(channel), key=lambda picture: picture.key != subject)
     features = scene.features(channel)
     return {
         "steps": list(range(first_step, first_step + len(scene.steps))),
         "focus": scene.focus,
         "channel": channel,
+        "too_calm": blame is not None and not blame.is_error,
         "subject": subject,
         "side": side,
         "actions": [None if row == 0 else listed(a) for row, a in zip(scene.rows, scene.steps["action"], strict=True)],

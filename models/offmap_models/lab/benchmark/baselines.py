@@ -12,7 +12,7 @@ from offmap.spaces import Spaces, Steps
 from offmap_models.worlds.encoding import InputEncoder
 
 MEMBERS = 5
-_BANK_ROWS = 8192
+_BANK_ROWS = 4096
 _SEARCH_FEATURES = 1024
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -53,7 +53,7 @@ class Sample:
 
     def flatten(self, steps: Steps) -> Rows:
         x, action = self._raw(steps)
-        return Rows((x - self._centre) / self._spread, action)
+        return Rows(x.sub_(self._centre).div_(self._spread), action)
 
     def draw(self, batch: int, length: int) -> tuple[Rows, Tensor]:
         """A batch for each member, [members, batch, length, ...], and which rows follow from the row before."""
@@ -63,7 +63,8 @@ class Sample:
 
 
 def sizes(error: Tensor) -> dict[str, Tensor]:
-    return {"mean": error.abs().mean(-1), "worst": error.abs().amax(-1)}
+    size = error.abs()
+    return {"mean": size.mean(-1), "worst": size.amax(-1)}
 
 
 def after_row_0(values: Tensor) -> Tensor:

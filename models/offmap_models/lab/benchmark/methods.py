@@ -9,7 +9,7 @@ from offmap.spaces import Array
 from offmap_models.detection.budget import Budget, rank
 from offmap_models.detection.calibrated import Calibrated
 from offmap_models.detection.rules import KLBound, Rule
-from offmap_models.detection.surprise import Surprise
+from offmap_models.detection.surprise import Signals
 from offmap_models.detection.thresholds import fit_thresholds
 from offmap_models.lab.benchmark.playing import CALIBRATION
 from offmap_models.lab.benchmark.scores import OPEN_LOOP, ZEROS_BOUND, Scored, Scores
@@ -41,20 +41,16 @@ def methods(scores: Scores, rate: float) -> Iterator[Method]:
     """Those that the scores allow: a model with no latent has no KL bound, and PEDM takes only vectors."""
     names, channels, calibration = scores.facts.names, scores.facts.channels, scores.groups[CALIBRATION]
 
-    def calibrated(name: str, source: str, chosen: Sequence[str], signs: Sequence[int] = (1,)) -> Method:
+    def calibrated(name: str, source: str, chosen: Sequence[str], averages: bool = True) -> Method:
         columns = [names.index(channel) for channel in chosen]
+        thresholds = fit_thresholds([each.values[:, columns] for each in calibration], Budget(rate), averages=averages)
+        signals = Signals(thresholds.references)
 
-        def selected(episodes: Sequence[Scored]) -> list[Scored]:
-            return [
-                Scored(np.hstack([sign * each.values[:, columns] for sign in signs]), each.novel) for each in episodes
-            ]
+        def largest_surprise(values: Array) -> Array:
+            return np.asarray(signals(values[:, columns], np.arange(len(values)))[:, 0].max(1))
 
-        thresholds = fit_thresholds([episode.values for episode in selected(calibration)], Budget(rate))
-        signed, surprise = [f"{sign} {each}" for sign in signs for each in chosen], Surprise(thresholds.references)
-        decide = _stepped(
-            Calibrated(signed, signed, thresholds), lambda values: surprise(values, np.arange(len(values))).max(1)
-        )
-        return Method(name, source, lambda episodes: decide(selected(episodes)), thresholds.blocks)
+        decide = _stepped(Calibrated(names, chosen, thresholds), largest_surprise)
+        return Method(name, source, decide, thresholds.blocks)
 
     def bound(name: str, column: str) -> Method:
         rule = KLBound([("kl_bound" if each == column else each.replace("kl_bound", "-")) for each in names])
@@ -71,7 +67,7 @@ def methods(scores: Scores, rate: float) -> Iterator[Method]:
         return Method(name, source, decide, len(maxima))
 
     yield calibrated("offmap", "model", channels)
-    yield calibrated("offmap+two-sided", "model", channels, signs=(1, -1))
+    yield calibrated("offmap-no-averages", "model", channels, averages=False)
     if OPEN_LOOP in names:
         yield calibrated("offmap+open-loop", "model", [*channels, OPEN_LOOP])
     for name, column in {"kl-bound": "kl_bound", "kl-bound-zeros": ZEROS_BOUND}.items():

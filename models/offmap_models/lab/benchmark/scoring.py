@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from offmap.spaces import Array, Spaces, Steps
-from offmap_models.calibration import calibrate_source
+from offmap_models.calibration import fit_scales
 from offmap_models.detection.budget import Budget
 from offmap_models.lab.benchmark.baselines import PEDM, FrameDifference, NearestNeighbour, Rows, Sample, fitted
 from offmap_models.lab.benchmark.playing import CALIBRATION, NOMINAL, NOVEL_COLUMN, TRAINING
@@ -28,15 +28,17 @@ from offmap_models.readers import find_episodes
 from offmap_models.readers.episode import Episode
 from offmap_models.scoring.eager import EagerEngine, torch_device
 from offmap_models.scoring.engines import open_engine
-from offmap_models.scoring.features import vector_keys
+from offmap_models.scoring.export import export
 from offmap_models.scoring.graph import ScoringGraph
 from offmap_models.scoring.lanes import LANES, Track, run_lanes
+from offmap_models.scoring.onnx_engine import OnnxEngine
 from offmap_models.scoring.scorer import Scorer
 from offmap_models.training.loop import Effort
 from offmap_models.training.spaces import infer_spaces
 from offmap_models.training.train import TRAINING_LOG, train
 from offmap_models.worlds import PRESETS
 from offmap_models.worlds.latent import LatentModel
+from offmap_models.worlds.rssm import RSSM
 
 _BASELINE_VALUES = 4e8
 _GPU_LANES = 512
@@ -63,24 +65,28 @@ def measure(job: Job) -> None:
     groups = {name: find_episodes([job.episodes / name]) for name in (CALIBRATION, NOMINAL, *job.suite.novelties)}
     training, device = find_episodes([job.episodes / TRAINING]), torch_device(job.device)
     model = Model.open(job.model) if job.model else _trained(job, training)
-    # Only vector keys have a fit that their scores depend on.
-    budget, world = Budget(job.rate), model.load()
-    fit = calibrate_source(model, groups[CALIBRATION], budget).features if vector_keys(model.spaces) else None
+    world, engine = model.load(), open_engine(model, 0)
+    scales = fit_scales(engine, model, groups[CALIBRATION], Budget(job.rate))
     graph = ScoringGraph(Probed(world) if isinstance(world, LatentModel) else world, 0)
-    scorer = Scorer(EagerEngine(graph, device), model.spaces, fit)
+    fused = device.type == "cpu" and isinstance(world, RSSM)
+    scorer = Scorer(OnnxEngine(export(graph)) if fused else EagerEngine(graph, device), model.spaces, *scales)
     episodes = [episode for group in groups.values() for episode in group]
     steps = [_steps(episode, model.spaces) for episode in episodes]
     columns = [_run(scorer, steps, _GPU_LANES if device.type == "cuda" else LANES)]
     timed = [each[:_TIMED_ROWS] for each in steps[:_TIMED_EPISODES]]
-    served = Scorer(open_engine(model, 0), model.spaces, fit)
+    served = Scorer(engine, model.spaces, *scales)
     names, microseconds = list(scorer.names), {"model": _microseconds(partial(_run, served, timed, LANES), timed)}
     if job.baseline_updates:
         torch.manual_seed(job.seed)
         sample = Sample(list(_head(training, model.spaces, _BASELINE_VALUES)), model.spaces, device)
-        for name, baseline in _baselines(sample, job.baseline_updates):
-            keys, values, microseconds[name] = _run_baseline(baseline, sample, steps)
-            names += [f"{name}/{key}" for key in keys]
-            columns.append(values)
+        baselines = dict(_baselines(sample, job.baseline_updates))
+        keys, values = _run_baselines(baselines, sample, steps)
+        names, columns = names + keys, [*columns, values]
+        rows = Rows(*(part.cpu() for part in sample.flatten(steps[0])))
+        with torch.no_grad():
+            microseconds |= {
+                name: _microseconds(partial(each.cpu(), rows), steps[:1]) for name, each in baselines.items()
+            }
     scored = map(
         Scored, map(np.column_stack, zip(*columns, strict=True)), map(partial(_column, NOVEL_COLUMN), episodes)
     )
@@ -148,14 +154,14 @@ def _baselines(sample: Sample, updates: int) -> Iterator[tuple[str, nn.Module]]:
 
 
 @torch.no_grad()
-def _run_baseline(baseline: nn.Module, sample: Sample, episodes: list[Steps]) -> tuple[list[str], list[Array], float]:
+def _run_baselines(
+    baselines: dict[str, nn.Module], sample: Sample, episodes: list[Steps]
+) -> tuple[list[str], list[Array]]:
     values = []
-    for steps in episodes:
-        scores = baseline(sample.flatten(steps))
+    for rows in map(sample.flatten, episodes):
+        scores = {f"{name}/{key}": score for name, each in baselines.items() for key, score in each(rows).items()}
         values.append(torch.stack(list(scores.values()), 1))
-    timed = episodes[0]
-    rows, on_cpu = Rows(*(part.cpu() for part in sample.flatten(timed))), baseline.cpu()
-    return list(scores), [each.cpu().numpy() for each in values], _microseconds(lambda: on_cpu(rows), [timed])
+    return list(scores), [each.cpu().numpy() for each in values]
 
 
 def _microseconds(work: Callable[[], object], episodes: list[Steps]) -> float:

@@ -6,9 +6,7 @@ import numpy as np
 import torch
 
 from offmap.spaces import Actions, Array, Key, Spaces
-from offmap_models.detection import cusum
 from offmap_models.detection.budget import DEFAULT_RATE, Budget
-from offmap_models.detection.surprise import Surprise
 from offmap_models.detection.thresholds import fit_thresholds
 from offmap_models.lab.janus.agents import draw_luck, walk
 from offmap_models.lab.janus.grid import ACTIONS, MAX_STEPS, START, STATES
@@ -69,6 +67,4 @@ def _scores(scorer: Scorer, policy: Array, slip: Array, luck: Array) -> list[Arr
 
 def _halted(calibration: list[Array], episodes: list[Array]) -> Array:
     rule = fit_thresholds(calibration, Budget(DEFAULT_RATE))
-    surprise = Surprise(rule.references)
-    peaks = [cusum.path(surprise(scores, np.arange(len(scores))), rule.drift).max() for scores in episodes]
-    return np.array(peaks) > rule.threshold
+    return np.array([path.max() for path in rule.statistics(episodes)]) > rule.threshold

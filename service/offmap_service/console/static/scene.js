@@ -10,9 +10,11 @@ import { traceCharts } from "./traces.js";
 const PLAY_MILLISECONDS = 300;
 
 /** What the score that fired means, in plain words. */
-export function finding({ channel, subject, side, features }) {
+export function finding({ channel, subject, side, features, too_calm }) {
   if (channel == null) return null;
   if (features[0]?.stuck) return `${features[0].name} has stopped changing.`;
+  if (too_calm) return "The world has become too easy to predict: something is gone, or has stopped moving.";
+  if (channel.endsWith(".post_least")) return "The whole picture has changed a little, as with noise or other lighting.";
   if (subject === "features") return `${features[0].name} did not follow the model's prediction.`;
   return side === "post"
     ? "It saw something that its model cannot reproduce."
