@@ -17,7 +17,9 @@ from offmap_models.scoring.eager import EagerEngine
 from offmap_models.scoring.engines import open_engine
 from offmap_models.scoring.export import export
 from offmap_models.scoring.graph import ScoringGraph
+from offmap_models.scoring.onnx_engine import OnnxEngine
 from offmap_models.scoring.scorer import Scorer
+from offmap_models.scoring.tiles import takes_tiles
 from offmap_models.worlds.encoding import InputEncoder
 from tests.toy import TINY
 
@@ -75,6 +77,31 @@ def test_the_loss_is_the_squared_error_of_the_drawn_images(tmp_path):
     coders.fit_scales({"camera": seen})
     drawn = ((coders.decode(features)["camera"] - seen) / coders.scales[0].spread).square().sum((1, 2, 3)) / 2
     assert torch.allclose(coders.error(features, coders.prepare({"camera": seen})), drawn, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shapes", [[(8, 16, 3)], [(16, 8, 1), (24, 16, 4)]])
+@pytest.mark.parametrize("batch", [1, 2, 40])
+def test_the_graph_in_tiles_gives_every_output_of_the_plain_one(tmp_path, shapes, batch):
+    spaces = Spaces({f"camera.{i}": Key("image", shape) for i, shape in enumerate(shapes)}, VECTOR.actions)
+    world, rng = random_model(tmp_path, spaces).load(), np.random.default_rng(0)
+    world.fit_scales({name: 255 * torch.rand(4, *key.shape) for name, key in spaces.observations.items()})
+    # Sure of all but one group, so that the two modes agree in some steps and differ in others.
+    for network in (world.prior_net, world.post_net):
+        network[-1].bias.data[world.config.classes :: world.config.classes] += 100
+    graph = ScoringGraph(world, 0)
+    assert takes_tiles(graph)
+    plain, tiled = EagerEngine(graph, torch.device("cpu")), OnnxEngine(export(graph))
+    inputs, agreed = {name: tensor.numpy() for name, tensor in graph.example(batch).items()}, set()
+    for _ in range(20):
+        for i, shape in enumerate(shapes):
+            inputs[f"observation_{i}"] = rng.integers(256, size=(batch, *shape), dtype=np.uint8)
+        inputs["state"], inputs["first"] = rng.normal(size=inputs["state"].shape).astype("f4"), rng.random(batch) < 0.1
+        wanted = plain.run(graph.layout.outputs, inputs)
+        for outputs in (graph.layout.outputs, graph.layout.outputs[:4]):
+            for name, found, expected in zip(outputs, tiled.run(outputs, inputs), wanted, strict=False):
+                np.testing.assert_allclose(found, expected, rtol=1e-3, atol=0.02, err_msg=name)
+        agreed.update(wanted[1][:, graph.layout.score_names.index("pp_mare")] == 0)
+    assert agreed == {True, False}
 
 
 def test_patches_average_four_by_four_pixels():

@@ -10,25 +10,31 @@ import torch
 
 from offmap_models.scoring.eager import EagerEngine
 from offmap_models.scoring.graph import ScoringGraph
-from offmap_models.scoring.onnx_engine import LAYOUT_PROPERTY, OnnxEngine
+from offmap_models.scoring.layout import DRAWN
+from offmap_models.scoring.onnx_engine import BATCH_AXIS, LAYOUT_PROPERTY, OnnxEngine
+from offmap_models.scoring.tiles import TileGraph, takes_tiles
 
 
 def export(graph: ScoringGraph) -> bytes:
     """The graph for any batch size. Raises if it cannot be traced, or if the trace computes something else."""
-    names = (*graph.inputs, *graph.layout.outputs)
+    traced: ScoringGraph | TileGraph = graph
+    example = list(graph.example(2).values())
+    axes = {name: {0: BATCH_AXIS} for name in graph.inputs} | {name: {0: name} for name in graph.layout.outputs}
+    if takes_tiles(graph):
+        traced, example, axes[DRAWN] = TileGraph(graph), [*example, torch.arange(2)], {0: DRAWN}
     buffer = io.BytesIO()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         # The tracer takes a second where torch.export takes over ten, and `_check` covers what it can get wrong.
         torch.onnx.export(
-            graph,
-            tuple(graph.example(2).values()),
+            traced,
+            tuple(example),
             buffer,  # type: ignore[arg-type]
             dynamo=False,
             opset_version=18,
-            input_names=graph.inputs,
+            input_names=traced.inputs,
             output_names=graph.layout.outputs,
-            dynamic_axes={name: {0: "batch"} for name in names},
+            dynamic_axes=axes,
         )
     proto = onnx.load_from_string(buffer.getvalue())
     _expand_elu(proto.graph)

@@ -44,18 +44,21 @@ class ScoringGraph(nn.Module):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         return tuple(self._evaluate(dict(zip(self.inputs, inputs, strict=True)))[-1].values())
 
+    def before(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """The state and the action that lead to a step."""
+        first = inputs["first"]
+        return torch.where(first[:, None], self.initial, inputs["state"]), self.encoder.action(inputs["action"], first)
+
     def _evaluate(self, inputs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], ...]:
         """The scores, the patches' errors and the outputs."""
-        first = inputs["first"]
         observation = self.encoder.observation(
             {name: inputs[observation_input(i)] for i, name in enumerate(self._keys)}
         )
-        action = self.encoder.action(inputs["action"], first)
-        state = torch.where(first[:, None], self.initial, inputs["state"])
+        state, action = self.before(inputs)
         state, prediction = self.world.step(state, observation, action, inputs.get("h"))
         pictures = dict(zip(SIDES, (prediction.expected, prediction.reconstructed), strict=True))
         maps = self._patch_errors(pictures, observation)
-        scores = self._latent_scores(prediction) | self._pp_mare(pictures) | _patch_scores(maps) | {**prediction.scores}
+        scores = latent_scores(prediction) | self._pp_mare(pictures) | patch_scores(maps) | {**prediction.scores}
         if not scores and not prediction.expected:
             raise InputError("the world model's prediction holds nothing to score")
         stacked = torch.stack(list(scores.values()), 1) if scores else action[:, :0]
@@ -64,15 +67,6 @@ class ScoringGraph(nn.Module):
         for side, decoded in pictures.items():
             outputs |= {picture_output(side, i): decoded[name] for i, name in enumerate(self._keys) if name in decoded}
         return scores, maps, outputs
-
-    @staticmethod
-    def _latent_scores(prediction: Prediction) -> dict[str, Tensor]:
-        if prediction.post is None or prediction.prior is None:
-            return {}
-        scores = {"kl": kl(prediction.post, prediction.prior)}
-        if prediction.prior_0 is not None and prediction.post_0 is not None:
-            scores["kl_bound"] = kl_bound(prediction.post, prediction.prior_0, prediction.post_0)
-        return scores
 
     def _pp_mare(self, pictures: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
         prior, post = pictures.values()
@@ -92,7 +86,16 @@ class ScoringGraph(nn.Module):
         }
 
 
-def _patch_scores(maps: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def latent_scores(prediction: Prediction) -> dict[str, Tensor]:
+    if prediction.post is None or prediction.prior is None:
+        return {}
+    scores = {"kl": kl(prediction.post, prediction.prior)}
+    if prediction.prior_0 is not None and prediction.post_0 is not None:
+        scores["kl_bound"] = kl_bound(prediction.post, prediction.prior_0, prediction.post_0)
+    return scores
+
+
+def patch_scores(maps: Mapping[str, Tensor]) -> dict[str, Tensor]:
     scores = {}
     for name, patches in maps.items():
         scores |= {f"{name}_mean": patches.mean(1), f"{name}_worst": patches.amax(1)}

@@ -10,6 +10,8 @@ import numpy as np
 from offmap.spaces import Array
 
 SIDES = ("prior", "post")
+DRAWN = "drawn"
+"""An input that an exported graph may have: the rows whose pictures are wanted."""
 
 
 def observation_input(index: int) -> str:

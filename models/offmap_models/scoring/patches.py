@@ -5,7 +5,7 @@ import numpy as np
 from offmap.spaces import Array
 
 # Small enough for a key in a grid world to fill one, and large enough to average out a pixel's noise.
-_SIDE = 4
+PATCH_SIDE = 4
 _HIGH = 0.999
 # Without a floor, the rare nominal episode that strays into an untouched corner would set the threshold.
 _FLOOR, _GREY_LEVELS = 0.1, 0.01
@@ -13,7 +13,7 @@ _FLOOR, _GREY_LEVELS = 0.1, 0.01
 
 def patch_weights(length: int) -> Array:
     """[patches, length]: each row averages one patch along one axis. A remainder is spread over the patches."""
-    patches = max(1, length // _SIDE)
+    patches = max(1, length // PATCH_SIDE)
     members = np.arange(length) * patches // length == np.arange(patches)[:, None]
     weights: Array = (members / members.sum(1, keepdims=True)).astype(np.float32)
     return weights

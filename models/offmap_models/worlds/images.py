@@ -14,7 +14,7 @@ from offmap.spaces import shape_text
 from offmap_models.worlds.config import RSSMConfig
 from offmap_models.worlds.layers import activation, mlp
 
-_TILE = 8
+TILE = 8
 _CONV_SIDE = 64
 
 
@@ -34,17 +34,17 @@ class PatchEncoder(nn.Module):
     def __init__(self, config: RSSMConfig, shape: tuple[int, ...]) -> None:
         super().__init__()
         self._shape = shape
-        self._rows, self._columns = math.ceil(shape[0] / _TILE), math.ceil(shape[1] / _TILE)
+        self._rows, self._columns = math.ceil(shape[0] / TILE), math.ceil(shape[1] / TILE)
         self._mixed = self._rows * self._columns * config.image_depth
         self.outputs = config.hidden
-        self.tile = nn.Sequential(nn.Linear(_TILE * _TILE * shape[2], config.image_depth), nn.ReLU())
+        self.tile = nn.Sequential(nn.Linear(TILE * TILE * shape[2], config.image_depth), nn.ReLU())
         self.mix = mlp(config, self._mixed, self.outputs, 1)
 
     def cut(self, images: Tensor) -> Tensor:
         """[batch * tiles, a tile's values]."""
-        images = _padded(images, self._shape, self._rows * _TILE, self._columns * _TILE)
-        line = _TILE * self._shape[2]
-        return images.reshape(-1, _TILE, self._columns, line).transpose(1, 2).reshape(-1, _TILE * line)
+        images = _padded(images, self._shape, self._rows * TILE, self._columns * TILE)
+        line = TILE * self._shape[2]
+        return images.reshape(-1, TILE, self._columns, line).transpose(1, 2).reshape(-1, TILE * line)
 
     def forward(self, tiles: Tensor) -> Tensor:
         embedding: Tensor = self.mix(self.tile(tiles).reshape(-1, self._mixed))
@@ -55,10 +55,10 @@ class PatchDecoder(nn.Module):
     def __init__(self, config: RSSMConfig, shape: tuple[int, ...]) -> None:
         super().__init__()
         self._shape, self._depth = shape, config.image_depth
-        self._rows, self._columns = math.ceil(shape[0] / _TILE), math.ceil(shape[1] / _TILE)
+        self._rows, self._columns = math.ceil(shape[0] / TILE), math.ceil(shape[1] / TILE)
         codes = self._rows * self._columns * self._depth
         self.spread = mlp(config, config.deter + config.stoch, config.hidden, 1, codes).append(nn.ReLU())
-        self.tile = nn.Linear(self._depth, _TILE * _TILE * shape[2])
+        self.tile = nn.Linear(self._depth, TILE * TILE * shape[2])
         # Every code starts switched on, drawing the mean image. From a random start the quickest way to that
         # image is to switch them all off, and in a still scene they never come back.
         with torch.no_grad():
@@ -67,9 +67,15 @@ class PatchDecoder(nn.Module):
             self.tile.bias.copy_(-0.5 * self.tile.weight.sum(1))
 
     def forward(self, features: Tensor) -> Tensor:
-        height, width, channels = self._rows * _TILE, self._columns * _TILE, self._shape[2]
-        tiles = self.tile(self.spread(features).reshape(-1, self._depth))
-        images = tiles.reshape(-1, self._columns, _TILE, _TILE * channels).transpose(1, 2)
+        return self.join(self.tiles(features))
+
+    def tiles(self, features: Tensor) -> Tensor:
+        tiles: Tensor = self.tile(self.spread(features).reshape(-1, self._depth))
+        return tiles
+
+    def join(self, tiles: Tensor) -> Tensor:
+        height, width, channels = self._rows * TILE, self._columns * TILE, self._shape[2]
+        images = tiles.reshape(-1, self._columns, TILE, TILE * channels).transpose(1, 2)
         return _cropped(images.reshape(-1, height, width, channels), self._shape, height, width)
 
     def squared_error(self, features: Tensor, tiles: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -35,6 +36,17 @@ class Codec(nn.Module, ABC):
     @abstractmethod
     def error(self, features: Tensor, observation: Mapping[str, Tensor]) -> Tensor:
         """The negative log-likelihood of each row under unit Gaussians, less its constant."""
+
+
+def distinct(imagined: Tensor, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`state`, then the rows of `imagined` that differ from it; those rows' numbers; and each imagined row's place.
+
+    In most nominal steps the prior's mode is the posterior's, and one decoding serves both.
+    """
+    differs = (imagined - state).amax(1).long()
+    differing, batch = differs.nonzero().reshape(-1), state.shape[0]
+    places = torch.where(differs > 0, differs.cumsum(0) + (batch - 1), torch.arange(batch))
+    return torch.cat([state, imagined.index_select(0, differing)]), differing, places
 
 
 class LatentModel(TrainableWorldModel):
@@ -84,22 +96,22 @@ class LatentModel(TrainableWorldModel):
             return state.new_zeros(1, self.config.deter)
         return self.advance(state, state.new_zeros(1, self.spaces.actions.width))
 
+    def infer(
+        self, state: Tensor, prepared: Mapping[str, Tensor], action: Tensor, h: Tensor | None
+    ) -> tuple[Tensor, Tensor, Prediction]:
+        """The next state as the prior and the posterior have it, and their distributions."""
+        deter = self.advance(state, action) if h is None else h
+        deter_0, embedding = self.empty_history(), self.post_from_embedding(self.coders.encode(prepared))
+        prior, post = self.prior(deter), self.post(deter, embedding)
+        latents = Prediction(post=post, prior=prior, post_0=self.post(deter_0, embedding), prior_0=self.prior(deter_0))
+        return torch.cat([deter, mode(prior)], -1), torch.cat([deter, mode(post)], -1), latents
+
     def step(
         self, state: Tensor, observation: Mapping[str, Tensor], action: Tensor, h: Tensor | None = None
     ) -> tuple[Tensor, Prediction]:
-        deter = self.advance(state, action) if h is None else h
-        deter_0, embedding = self.empty_history(), self.embed(observation)
-        prior, post = self.prior(deter), self.post(deter, embedding)
-        state = torch.cat([deter, mode(post)], -1)
-        expected, reconstructed = self._decode_both(torch.cat([deter, mode(prior)], -1), state)
-        return state, Prediction(
-            post=post,
-            prior=prior,
-            post_0=self.post(deter_0, embedding),
-            prior_0=self.prior(deter_0),
-            expected=expected,
-            reconstructed=reconstructed,
-        )
+        imagined, state, latents = self.infer(state, self.coders.prepare(observation), action, h)
+        expected, reconstructed = self._decode_both(imagined, state)
+        return state, replace(latents, expected=expected, reconstructed=reconstructed)
 
     def _decode_both(self, imagined: Tensor, state: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """As one batch, which reads the decoder's weights once."""
@@ -107,15 +119,11 @@ class LatentModel(TrainableWorldModel):
         if state.is_cuda or all(key.kind != "image" for key in self.spaces.observations.values()):
             halves = {name: both.chunk(2) for name, both in self.coders.decode(torch.cat([imagined, state])).items()}
             return {name: half[0] for name, half in halves.items()}, {name: half[1] for name, half in halves.items()}
-        # In most nominal steps the prior's mode is the posterior's, and one decoding serves both.
-        differs = (imagined - state).amax(1).long()
-        rows = differs.nonzero().flatten()
-        decoded = self.coders.decode(torch.cat([imagined.index_select(0, rows), state]))
-        own = torch.arange(state.shape[0]) + rows.shape[0]
-        places = torch.where(differs > 0, differs.cumsum(0) - 1, own)
+        features, _, places = distinct(imagined, state)
+        decoded = self.coders.decode(features)
         return (
             {name: both.index_select(0, places) for name, both in decoded.items()},
-            {name: both[rows.shape[0] :] for name, both in decoded.items()},
+            {name: both[: state.shape[0]] for name, both in decoded.items()},
         )
 
     def observe(self, embedding: Tensor, action: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:

@@ -48,8 +48,10 @@ def gated(deter: Tensor, reset: Tensor, candidate: Tensor, update: Tensor) -> Te
 
 def mode(logits: Tensor) -> Tensor:
     """The likeliest class of each group, one-hot and flattened."""
-    classes = torch.arange(int(logits.shape[-1]), device=logits.device)
-    return (logits.argmax(-1, keepdim=True) == classes).to(logits.dtype).flatten(-2)
+    # As plain numbers, so that a trace holds no nodes to find them out.
+    groups, classes = map(int, logits.shape[-2:])
+    chosen = logits.argmax(-1, keepdim=True) == torch.arange(classes, device=logits.device)
+    return chosen.to(logits.dtype).reshape(-1, groups * classes)
 
 
 def sample(logits: Tensor) -> Tensor:
