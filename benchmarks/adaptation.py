@@ -26,7 +26,7 @@ from offmap_models.model import Model
 from offmap_models.readers import find_episodes
 
 RESULTS = Path(__file__).parent / "results" / "adaptation.json"
-RECORDED, FRESH, NOVEL = 400, 500, 200
+RECORDED, FRESH, NOVEL = 1500, 500, 200
 METHODS = {
     "ewc+rehearsal": [],
     "ewc": ["--rehearsal", "0"],

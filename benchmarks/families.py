@@ -9,15 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.speed.scoring import judge_call, microseconds
+from benchmarks.speed.scoring import flops, judge_call, microseconds
 from offmap.spaces import Actions, Key, Spaces
 from offmap_models import worlds
 from offmap_models.judge import Judge
 from offmap_models.lab.benchmark.report import table
 from offmap_models.model import create_model
-from offmap_models.scoring.graph import ScoringGraph
 
 SPACES = Spaces({"image": Key("image", (64, 64, 3))}, Actions("discrete", (0,), (2,)))
 ARCHS = ("small", "medium", "paper", "transformer", "transformer-paper", "diffusion", "diffusion-paper")
@@ -27,19 +25,13 @@ _SECONDS = 0.5
 _MOST_BATCHED_MFLOP = 1000
 
 
-def mflop(graph: ScoringGraph) -> float:
-    with FlopCounterMode(display=False) as counter:
-        graph(*graph.example(1).values())
-    return counter.get_total_flops() / 1e6
-
-
 def cost(arch: str, scratch: Path) -> list[str]:
     preset = worlds.PRESETS[arch]
     world = worlds.build(preset.family, SPACES, preset.config)
     judge = Judge(create_model(scratch / arch, world, preset.family, preset.config, origin={}))
     steps = np.zeros(_BATCH, SPACES.dtype())
     steps["observation"]["image"] = np.random.default_rng(0).integers(256, size=(_BATCH, 64, 64, 3))
-    arithmetic = mflop(ScoringGraph(world, 0))
+    arithmetic = flops(world) / 1e6
     batches = (1, _BATCH) if arithmetic < _MOST_BATCHED_MFLOP else (1,)
     times = microseconds({str(batch): judge_call(judge, steps, batch) for batch in batches}, _SECONDS)
     return [

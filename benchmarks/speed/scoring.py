@@ -22,7 +22,7 @@ from offmap_models.scoring.engines import open_engine
 from offmap_models.scoring.graph import ScoringGraph
 from offmap_models.training.buffer import Buffer
 from offmap_models.training.learner import Learner
-from offmap_models.worlds.interface import TrainableWorldModel
+from offmap_models.worlds.interface import TrainableWorldModel, WorldModel
 
 BATCH = 64
 _ROUNDS = 5
@@ -94,19 +94,24 @@ def scorer(model: Model, scratch: Path, seconds: float, device: str = "cpu") -> 
     }
 
 
-def arithmetic(model: Model) -> dict[str, float]:
-    """The matrix products of one step, and how fast one core multiplies large matrices."""
-    torch.set_num_threads(1)
-    graph, counts = ScoringGraph(model.load(), 0), []
+def flops(world: WorldModel) -> int:
+    """The matrix products of one more step in a batch. Those that all steps share, of h_0, are folded away."""
+    graph, counts = ScoringGraph(world, 0), []
     for batch in (1, 2):
         with FlopCounterMode(display=False) as counter:
             graph(*graph.example(batch).values())
         counts.append(counter.get_total_flops())
+    return counts[1] - counts[0]
+
+
+def arithmetic(model: Model) -> dict[str, float]:
+    """The matrix products of one step, and how fast one core multiplies large matrices."""
+    torch.set_num_threads(1)
     matrix = np.random.default_rng(0).random((1024, 1024), np.float32)
     tensor = torch.from_numpy(matrix)
     rate = 2 * 1024**3 / microseconds({"torch": lambda: tensor @ tensor}, 1)["torch"]
-    flops = counts[1] - counts[0]
-    return {"mflop": flops / 1e6, "core_gflops": rate / 1e3, "core_us": flops / rate}
+    count = flops(model.load())
+    return {"mflop": count / 1e6, "core_gflops": rate / 1e3, "core_us": count / rate}
 
 
 def riqn_microseconds(scratch: Path) -> float:

@@ -1,7 +1,7 @@
 """A model's scorer and its halting rule together: steps in, decisions out.
 
 A judge holds nothing about any agent. All that is known of one is a flat state vector,
-[the scorer's, the CUSUMs, another rule's memory], which the caller keeps.
+[the scorer's, the calibrated rule's sums, another rule's memory], which the caller keeps.
 """
 
 import hashlib
@@ -59,7 +59,9 @@ class Judge:
         self.warning_level = calibration.thresholds.warning_level if calibration else None
         per_episode = calibration and calibration.thresholds.budget.false_halt_rate
         self.longest_episode = calibration.longest_episode if calibration and per_episode else None
-        self.digest = hashlib.sha256(msgspec.json.encode([model.digest, source, self.rule, calibration])).hexdigest()
+        # Of chosen fields, so that a field added later does not stop stored evidence from resuming its state.
+        fitted = calibration and [calibration.channels, calibration.thresholds.weights, self.threshold]
+        self.digest = hashlib.sha256(msgspec.json.encode([model.digest, source, self.rule, fitted])).hexdigest()
         self._memories: dict[Rule, slice] = {}
         self._state_size = self.scorer.state_size
         for each in filter(None, dict.fromkeys([self._cusum, self._rule])):

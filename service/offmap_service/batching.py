@@ -1,4 +1,7 @@
-"""Scores steps on one thread. Those that arrive while it is busy form the next batch; none waits for others."""
+"""Scores steps on one thread. Those that arrive while it is busy form the next batch; none waits for others.
+
+A lone step of a quick model is scored on the event loop itself, because waking two threads would take as long again.
+"""
 
 import asyncio
 import queue
@@ -6,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakKeyDictionary
 
 from offmap_models.agent import Outcome, Position, score
 from offmap_service.errors import Unavailable
@@ -15,6 +19,7 @@ if TYPE_CHECKING:
 
 # Beyond this, a step costs no less and the batch's first steps wait longer.
 MAX_BATCH = 64
+_QUICK_SECONDS = 0.002
 
 
 class Job(NamedTuple):
@@ -31,6 +36,8 @@ class Batcher:
         self._max_queue = max_queue
         self._on_batch = on_batch
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._lone: Job | None = None
+        self._quick: WeakKeyDictionary[Judge, bool] = WeakKeyDictionary()
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -46,8 +53,30 @@ class Batcher:
             raise Unavailable(f"the service is overloaded: {self.depth} steps are waiting to be scored")
         self.depth += 1
         future: asyncio.Future[Outcome] = self._loop.create_future()
-        self._jobs.put(Job(position, data, model, time.perf_counter(), future))
+        job = Job(position, data, model, time.perf_counter(), future)
+        if self.depth == 1 and self._quick.get(position.judge):
+            # Steps that came in at the same time are submitted before this runs.
+            self._lone = job
+            self._loop.call_soon(self._score_lone)
+            return future
+        if self._lone:
+            self._jobs.put(self._lone)
+            self._lone = None
+        self._jobs.put(job)
         return future
+
+    def _score_lone(self) -> None:
+        if job := self._lone:
+            self._lone = None
+            self._deliver([job], self._score([job]))
+
+    def _score(self, jobs: list[Job]) -> list[Outcome]:
+        started, judge = time.perf_counter(), jobs[0].position.judge
+        outcomes = score([(job.position, job.data) for job in jobs])
+        if len(jobs) == 1:
+            # Any other engine runs a model's own Python, or waits for a device, and might hang.
+            self._quick[judge] = judge.scorer.engine.name == "onnx" and time.perf_counter() - started < _QUICK_SECONDS
+        return outcomes
 
     def _work(self) -> None:
         while True:
@@ -59,8 +88,7 @@ class Batcher:
                     return
                 batches.setdefault(job.position.judge, []).append(job)
             for jobs in batches.values():
-                outcomes = score([(job.position, job.data) for job in jobs])
-                self._loop.call_soon_threadsafe(self._deliver, jobs, outcomes)
+                self._loop.call_soon_threadsafe(self._deliver, jobs, self._score(jobs))
 
     def _deliver(self, jobs: list[Job], outcomes: list[Outcome]) -> None:
         self.depth -= len(jobs)

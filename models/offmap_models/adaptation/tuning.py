@@ -81,7 +81,7 @@ class Tuner:
 
     def _learner(self, method: Method) -> Learner:
         world = load_rssm(self.parent)
-        plain = Learner(world, self.device, weight_decay=0)
+        plain = Learner(world, self.device, weight_decay=0, soap=True)
         if not method.ewc:
             return plain
         torch.manual_seed(method.seed)
@@ -90,7 +90,8 @@ class Tuner:
             plain.sequences(self.buffers["old"].sample(rng, _FISHER_SEQUENCES, _BATCHES.length))
             for _ in tracked(range(_FISHER_BATCHES), "weighing the old regime")
         )
-        return Learner(world, self.device, 0, consolidated_loss(world, fisher_information(world, batches), method.ewc))
+        loss = consolidated_loss(world, fisher_information(world, batches), method.ewc)
+        return Learner(world, self.device, 0, loss, soap=True)
 
 
 @contextmanager

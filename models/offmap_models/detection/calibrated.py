@@ -49,5 +49,8 @@ class Calibrated:
             )
             return Blame(name, f"{finding} {figures}", is_error=rising)
         value, usual = scores[self._columns[channel]], self._signals.tail_start(row, channel)
+        if kind.keep and value < 2 * usual:
+            now = f"{value:.3g} against a nominal high of {usual:.3g}"
+            return Blame(name, f"has been high for many steps, and is {now} {figures}")
         size = f"{value / usual:.1f}x" if 0 < usual > value / 1000 else "far above"
         return Blame(name, f"is {value:.3g}, {size} its nominal high of {usual:.3g} {figures}")

@@ -36,6 +36,9 @@ def fit_limits(sums: Sequence[Sum], peaks: Array, rate: float) -> tuple[float, A
     # Without a block of the top, its place there goes to the one at the start of the tail.
     excess = (ordered[: top + 1].sum(0) - peaks - top * next_start) / max(top, 1)
     standard = np.where(peaks >= start, (peaks - next_start) / (np.maximum(excess, 0) + slack), 0)
-    level = max(threshold((np.log1p(weight * standard) / weight).max((1, 2)), rate), _LOWEST_THRESHOLD)
+    distances = (np.log1p(weight * standard) / weight).max((1, 2))
+    level = max(threshold(distances, rate), _LOWEST_THRESHOLD)
     width = (ordered[:top] - start).sum(0) / max(top, 1) + slack
-    return level, start + width * np.expm1(weight * level) / weight
+    # Beyond what the peaks show the tail is taken as exponential, or a strict budget would leave no limit in reach.
+    seen = min(level, distances.max())
+    return level, start + width * (np.expm1(weight * seen) / weight + level - seen)

@@ -3,6 +3,7 @@
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import IO
@@ -56,14 +57,20 @@ class Track:
     state: Array
     row: int = 0
     _waiting: Array | None = None
+    _next: Array | None = None
     _results: dict[str, _Results] = field(default_factory=dict)
 
     def waiting(self) -> Array | None:
         while self._waiting is None or not len(self._waiting):
-            if (piece := next(self.pieces, None)) is None:
+            self.read_ahead()
+            if self._next is None:
                 return None
-            self._waiting = piece
+            self._waiting, self._next = self._next, None
         return self._waiting
+
+    def read_ahead(self) -> None:
+        if self._next is None:
+            self._next = next(self.pieces, None)
 
     def advance(self, state: Array, results: dict[str, Array], rows: int) -> None:
         assert self._waiting is not None
@@ -77,7 +84,17 @@ class Track:
 
 
 def run_lanes(step: StepFunction, tracks: Iterable[Track], lanes: int = LANES) -> Iterator[dict[str, Array]]:
-    """Each track's results, one entry a row, in the order given. Only `lanes` episodes are open at a time."""
+    """Each track's results, one entry a row, in the order given. Only `lanes` episodes are open at a time.
+
+    `step` runs on a second thread, while this one reads on.
+    """
+    with ThreadPoolExecutor(1, "offmap-lanes") as scoring:
+        yield from _run_lanes(step, tracks, lanes, scoring)
+
+
+def _run_lanes(
+    step: StepFunction, tracks: Iterable[Track], lanes: int, scoring: Executor
+) -> Iterator[dict[str, Array]]:
     upcoming = enumerate(tracks)
     running: dict[int, Track] = {}
     finished: dict[int, dict[str, Array]] = {}
@@ -94,19 +111,28 @@ def run_lanes(step: StepFunction, tracks: Iterable[Track], lanes: int = LANES) -
                 yield finished.pop(due)
                 due += 1
         else:
-            _run_block(step, list(running.values()))
+            _run_block(step, list(running.values()), scoring)
 
 
-def _run_block(step: StepFunction, tracks: list[Track]) -> None:
+def _run_block(step: StepFunction, tracks: list[Track], scoring: Executor) -> None:
     waiting = [steps for track in tracks if (steps := track.waiting()) is not None]
     length, dtype = min(_BLOCK_ROWS, *map(len, waiting)), waiting[0].dtype
     # As bytes, because NumPy copies structured arrays field by field.
     block = np.stack([steps[:length].view(np.uint8).reshape(length, -1) for steps in waiting], axis=1)
     states, rows = np.stack([track.state for track in tracks]), np.array([track.row for track in tracks])
-    outputs = []
-    for offset, raw in enumerate(block):
-        states, results = step(states, raw.view(dtype)[:, 0], rows + offset)
-        outputs.append(results)
+    running = scoring.submit(_run_rows, step, states, block.view(dtype)[..., 0], rows)
+    for track, steps in zip(tracks, waiting, strict=True):
+        if len(steps) <= length or not running.done():
+            track.read_ahead()
+    states, outputs = running.result()
     stacked = {name: np.stack([results[name] for results in outputs], axis=1) for name in outputs[0]}
     for lane, track in enumerate(tracks):
         track.advance(states[lane], {name: values[lane] for name, values in stacked.items()}, length)
+
+
+def _run_rows(step: StepFunction, states: Array, block: Steps, rows: Array) -> tuple[Array, list[dict[str, Array]]]:
+    outputs = []
+    for offset, steps in enumerate(block):
+        states, results = step(states, steps, rows + offset)
+        outputs.append(results)
+    return states, outputs

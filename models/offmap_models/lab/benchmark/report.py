@@ -118,7 +118,7 @@ def _summary(rows: Sequence[Row]) -> str:
 def _cells(rows: Sequence[Row]) -> str:
     def line(group: list[Row]) -> list[str]:
         ours, by_method = group[0], {row.method: row for row in group}
-        rivals = [row for row in group if row.method.partition("+")[0] != "offmap"]
+        rivals = [row for row in group if not row.method.startswith("offmap")]
         best = min(rivals, key=lambda row: row.catches.charged_delay, default=None)
         bound = by_method.get("kl-bound")
         papers = bound or by_method.get("pp-mare")
