@@ -4,6 +4,7 @@ Run as `python -m benchmarks.adaptation TASK --work DIR`. What DIR already holds
 """
 
 import json
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -135,8 +136,10 @@ def main(name: str, work: Path, methods: tuple[str, ...]) -> None:
     for method in ("before", *methods):
         folder = parent.folder if method == "before" else work / method
         if not folder.exists():
-            flags = ["--updates", 600, "--no-naive", *METHODS[method], *task.planning * (method == "ewc+rehearsal")]
+            flags = ["--updates", 800, "--no-naive", *METHODS[method], *task.planning * (method == "ewc+rehearsal")]
+            started = time.monotonic()
             run("adapt", parent.folder, new, "--keep", old, "--out", folder, *flags)
+            (work / f"{method}.seconds").write_text(f"{time.monotonic() - started:.0f}")
         judge = Judge(Model.open(folder))
         figures = work / f"{judge.digest[:16]}.json"
         if not figures.exists():
@@ -158,6 +161,7 @@ def publish(name: str, parent: Model, method: str, row: dict, report: Path) -> N
     rows[method] = row
     if method != "before":
         row["forgetting"] = row["old"]["prediction_error"] / rows["before"]["old"]["prediction_error"] - 1
+        row["seconds"] = int(report.parent.with_name(f"{method}.seconds").read_text())
         row["planning"] = json.loads(report.read_text())["planning"]
     click.echo(f"{method}: {json.dumps(row)}")
     RESULTS.write_text(json.dumps(results, indent=1) + "\n")

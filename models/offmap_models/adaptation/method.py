@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Method:
     """`ewc` is the penalty's strength, and `rehearsal` the old regime's share of each batch. Both 0 is naive."""
 
-    ewc: float = 5.0
+    ewc: float = 1.0
     rehearsal: float = 0.5
-    learning_rate: float = 1e-3
+    learning_rate: float = 1.5e-3
     seed: int = 0

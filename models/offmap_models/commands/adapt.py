@@ -7,7 +7,7 @@ import click
 from offmap_models.adaptation.method import Method
 from offmap_models.commands import options
 
-_DEFAULT_UPDATES, _DEFAULT_MINUTES = 600, 2
+_DEFAULT_UPDATES, _DEFAULT_MINUTES = 800, 2
 
 
 class _KeepsMany(click.Command):

@@ -122,7 +122,7 @@ def fit_thresholds(
     usual_rows, signals = np.median([len(values) for values in episodes]), Signals(references)
     sums = [ONE_STEP, CUSUM, *(each for each in _AVERAGES if averages and _SPANS_AN_EPISODE * each.span <= usual_rows)]
     longest, total = _longest_block(split, budget), sum(len(values) - head for values, head in split)
-    by_regime = defaultdict(list)
+    by_regime = defaultdict[int, list[Array]](list)
     for (values, head), regime in zip(split, regimes or [0] * len(split), strict=True):
         if head < len(values):
             run = paths(sums, signals(values, np.arange(len(values))))[head:]

@@ -96,7 +96,7 @@ def latent_scores(prediction: Prediction) -> dict[str, Tensor]:
 
 
 def patch_scores(maps: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    scores = {}
+    scores: dict[str, Tensor] = {}
     for name, patches in maps.items():
         scores |= {f"{name}_mean": patches.mean(1), f"{name}_worst": patches.amax(1)}
         if name.endswith(".post"):

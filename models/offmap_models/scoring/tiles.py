@@ -65,7 +65,7 @@ class TileGraph(nn.Module):
         imagined, state, latents = self.world.infer(state, prepared, action, inputs.get("h"))
         both, differing, places = distinct(imagined, state)
         batch, size = state.shape[0], sum(image.size for image in self._images.values())
-        maps, gaps, pictures = {}, [], []
+        maps, gaps, pictures = dict[str, Tensor](), [], []
         for name, image in self._images.items():
             decoded = image.decoder.tiles(both).reshape(-1, image.size)
             errors = image.patches(decoded - torch.cat([seen[name], seen[name].index_select(0, differing)]))

@@ -82,7 +82,7 @@ class PatchDecoder(nn.Module):
         """Of each row's tiles. The square is multiplied out, since drawing the images would take half of an update."""
         codes, weight, bias = self.spread(features).reshape(-1, self._depth), self.tile.weight, self.tile.bias
         along = torch.addmm(bias @ weight, tiles, weight, alpha=-1)
-        errors = (codes * torch.addmm(along, codes, weight.T @ weight, beta=2)).sum(1)
+        errors: Tensor = (codes * torch.addmm(along, codes, weight.T @ weight, beta=2)).sum(1)
         errors = errors + tiles.norm(dim=1).square() - 2 * (tiles @ bias) + bias @ bias
         return errors.reshape(-1, self._rows * self._columns).sum(1)
 

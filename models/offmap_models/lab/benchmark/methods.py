@@ -14,8 +14,8 @@ from offmap_models.detection.thresholds import fit_thresholds
 from offmap_models.lab.benchmark.playing import CALIBRATION
 from offmap_models.lab.benchmark.scores import OPEN_LOOP, ZEROS_BOUND, Scored, Scores
 
-# Three drifts are stored, so that the choice can be revisited on the development environments.
-_RIQN_CUSUM = "riqn/cusum_0.03"
+# Of the three stored drifts, this one has the least delay, with misses, on the development environments.
+_RIQN_CUSUM = "riqn/cusum_0.3"
 
 
 class Decided(NamedTuple):
