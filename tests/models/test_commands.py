@@ -242,7 +242,7 @@ def test_a_small_thing_moving_in_a_still_scene_is_learned(tmp_path):
     for row, image in enumerate(images):
         image[9:11, 4 * (row % 8) : 4 * (row % 8) + 2] = 255
     np.savez(tmp_path / "road.npz", image=images, action=np.zeros(200, int))
-    preset = replace(TINY, config=TINY.config | {"hidden": 64, "image_depth": 8}, learning_rate=3e-3)
-    model = train_tiny(find_episodes([tmp_path]), tmp_path / "training", updates=150, preset=preset)
+    preset = replace(TINY, config=TINY.config | {"hidden": 64, "image_depth": 8})
+    model = train_tiny(find_episodes([tmp_path]), tmp_path / "training", updates=240, preset=preset)
     log = np.genfromtxt(model.folder / "training_log.csv", delimiter=",", names=True)
     assert log["reconstruction"][-1] < 0.75 * log["reconstruction"][0]

@@ -1,6 +1,6 @@
 """Adam in the eigenbasis of each weight matrix's gradients (SOAP, Vyas et al. 2024), on its shorter side.
 
-It costs a fifth more than Adam for an update, and needs about half as many.
+An update costs a fifth more than Adam's, but on the benchmark's images it reaches a lower loss in the same time.
 """
 
 from collections.abc import Iterable, Iterator

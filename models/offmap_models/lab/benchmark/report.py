@@ -16,6 +16,8 @@ from offmap_models.lab.benchmark.scores import SCORES_FILE, Facts, Scores
 
 CAUGHT_TARGET = 0.95
 _DELAY_ALLOWANCE = 0.5
+# A few lucky catches have a delay too, and a rule that halts most episodes catches any early onset.
+_TIMED_SHARE, _MOST_FALSE_HALTS = 0.5, 0.1
 _EFFORTS = ("steps", "updates", "seconds")
 Key = TypeVar("Key")
 
@@ -89,7 +91,8 @@ def _summary(rows: Sequence[Row]) -> str:
 
     def in_time(row: Row) -> bool:
         delay, bound = row.catches.delay, bounds[row.env, row.arch, row.novelty]
-        return delay is not None and bound is not None and delay <= bound + _DELAY_ALLOWANCE
+        soon = delay is not None and bound is not None and delay <= bound + _DELAY_ALLOWANCE
+        return soon and row.catches.caught >= _TIMED_SHARE
 
     def caught(group: Iterable[Row]) -> str:
         met = [row.catches.caught >= CAUGHT_TARGET for row in group]
@@ -119,6 +122,7 @@ def _cells(rows: Sequence[Row]) -> str:
     def line(group: list[Row]) -> list[str]:
         ours, by_method = group[0], {row.method: row for row in group}
         rivals = [row for row in group if not row.method.startswith("offmap")]
+        rivals = [row for row in rivals if row.nominal.false_per_episode <= _MOST_FALSE_HALTS]
         best = min(rivals, key=lambda row: row.catches.charged_delay, default=None)
         bound = by_method.get("kl-bound")
         papers = bound or by_method.get("pp-mare")
