@@ -175,6 +175,22 @@ def test_short_episodes_get_no_average_that_would_measure_their_length():
     assert spans == [[], [8], [8, 64, 64]]
 
 
+def test_a_short_stream_gets_no_slow_average():
+    rng = np.random.default_rng(12)
+    counts = [len(fit_thresholds(correlated(rng, 1, rows), Budget(None, 1e5)).sums) for rows in (3000, 15_000)]
+    assert counts == [3, 5]
+
+
+def test_what_cannot_be_drawn_is_blamed_before_a_worse_prediction():
+    names = ("camera.prior_local", "camera.post_worst", "kl")
+    rule = Calibrated(names, names, fit_thresholds(correlated(np.random.default_rng(13), 40, 10), Budget(0.1)))
+    blamed = []
+    for scores in np.array([[[1e9, 1e5, 1]], [[1e9, 1, 1]]]):
+        memory, _ = rule.update(np.zeros((1, rule.memory_size)), scores, np.array([7]))
+        blamed.append(rule.blame(memory[0], scores[0], 7).channel)
+    assert blamed == ["camera.post_worst", "camera.prior_local"]
+
+
 def test_scores_may_be_negative_or_zero():
     rng = np.random.default_rng(11)
     episodes = rng.normal(size=(340, 200, 3)) * [1, 1, 0] + [-50, 0, 0]

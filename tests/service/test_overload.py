@@ -13,7 +13,7 @@ from offmap.tape import Entry, Tape
 from offmap_models import agent as machine
 from offmap_models.judge import Judge
 from offmap_models.model import Model
-from offmap_service import gauges, roster
+from offmap_service import batching, gauges, roster
 from offmap_service.app import create_app
 from offmap_service.pacing import Pacer
 from offmap_service.service import Service
@@ -30,9 +30,12 @@ class Troubled(Judge):
         self.gate, self.entered, self.batches = threading.Event(), threading.Event(), []
         self.gate.set()
         super().__init__(*arguments, **keywords)
+        # Only a model's own Python can stall, and that is never run on the event loop.
+        self.scorer.engine.name = "eager"
 
     def step(self, states, steps, rows):
         self.entered.set()
+        self.thread = threading.current_thread()
         assert self.gate.wait(60)
         self.batches.append(len(rows))
         if (steps["observation"]["state"] == POISON).any():
@@ -51,6 +54,25 @@ async def running(toy, tmp_path, **settings):
             return await http.post(f"/v1/agents/{agent}/steps", json=body)
 
         yield service, http, step
+
+
+@pytest.mark.parametrize(
+    ("engine", "seconds", "on_loop"), [("onnx", 60, True), ("onnx", 0, False), ("eager", 60, False)]
+)
+def test_only_a_quick_fused_model_is_scored_on_the_event_loop(toy, tmp_path, monkeypatch, engine, seconds, on_loop):
+    monkeypatch.setattr(batching, "_QUICK_SECONDS", seconds)
+
+    async def scenario():
+        async with running(toy, tmp_path) as (service, _, step):
+            judge = service.catalog.find(None).current.first_judge
+            judge.scorer.engine.name = engine
+            verdicts = [(await step("alone")).json() for _ in range(2)]
+            assert (judge.thread is threading.current_thread()) == on_loop
+            together = await asyncio.gather(*(step(f"a{n}") for n in range(4)))
+            assert [each.json()["kl"] for each in together] == pytest.approx([verdicts[1]["kl"]] * 4, rel=1e-3)
+            assert service.batcher.depth == 0
+
+    asyncio.run(scenario())
 
 
 def test_waiting_steps_share_a_batch_and_neither_failure_nor_overload_passes_for_normal(toy, tmp_path):

@@ -38,7 +38,7 @@ class Filmed(ToyEnv):
 
 
 def make(folder, scratch):
-    episodes = record(Filmed(), scratch / "logs", 24)
+    episodes = record(Filmed(), scratch / "logs", 72)
     model = train_tiny(episodes[:4], scratch / "training", half=True)
     model = model.save(folder / "model", calibrate(model, episodes[4:], Budget(steps_between_false_halts=1e9)))
     with Service(model.folder, folder=scratch, store=folder / "halts.db") as service:

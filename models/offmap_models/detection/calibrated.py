@@ -25,6 +25,10 @@ class Calibrated:
         self._signals, self._recursion = Signals(thresholds.references), Recursion(thresholds.sums)
         self._weights = np.ravel(thresholds.weights)
         self._shape = (-1, len(thresholds.sums), len(channels))
+        of_patches = [
+            name.endswith((".post_worst", ".post_local")) and name != "features.post_worst" for name in channels
+        ]
+        self._undrawable = np.outer([each.gain > 0 for each in thresholds.sums], of_patches).ravel()
         self.memory_size = len(self._weights)
 
     def advance(self, memory: Array, scores: Array, rows: Array) -> tuple[Array, Array]:
@@ -38,7 +42,15 @@ class Calibrated:
         return sums, statistic > self._thresholds.threshold
 
     def blame(self, memory: Array, scores: Array, row: int) -> Blame:
-        worst = int((memory * self._weights).argmax())
+        weighted = memory * self._weights
+        worst = int(weighted.argmax())
+        # What the model cannot draw is the cause. A failed prediction may be a mere side effect of it.
+        undrawable = np.where(self._undrawable, weighted, 0)
+        if (
+            undrawable.max() > self._thresholds.threshold
+            and ".post_" not in self._channels[worst % len(self._channels)]
+        ):
+            worst = int(undrawable.argmax())
         which, channel = divmod(worst, len(self._channels))
         kind, name = self._thresholds.sums[which], self._channels[channel]
         figures = f"(cusum {memory[worst] * self._weights[worst]:.1f}, threshold {self._thresholds.threshold:.1f})"

@@ -23,6 +23,8 @@ _WARNING_FACTOR = 10
 _AVERAGES = (average(8), average(64), average(64, sign=-1))
 # An average that the usual episode ends too soon to fill would mostly measure an episode's length.
 _SPANS_AN_EPISODE = 3
+# A stream's blocks are not independent, and a short one shows too little of how far a slow average wanders.
+_SPANS_A_STREAM = 150
 
 
 @dataclass(frozen=True)
@@ -119,9 +121,10 @@ def fit_thresholds(
         np.concatenate([values[:head] for values, head in split]),
         np.concatenate([np.arange(head) for _, head in split]),
     )
-    usual_rows, signals = np.median([len(values) for values in episodes]), Signals(references)
-    sums = [ONE_STEP, CUSUM, *(each for each in _AVERAGES if averages and _SPANS_AN_EPISODE * each.span <= usual_rows)]
     longest, total = _longest_block(split, budget), sum(len(values) - head for values, head in split)
+    longest_span = np.median([len(values) for values in episodes]) / _SPANS_AN_EPISODE if averages else 0
+    longest_span = min(longest_span, total / _SPANS_A_STREAM if budget.steps_between_false_halts else math.inf)
+    sums, signals = [ONE_STEP, CUSUM, *(each for each in _AVERAGES if each.span <= longest_span)], Signals(references)
     by_regime = defaultdict[int, list[Array]](list)
     for (values, head), regime in zip(split, regimes or [0] * len(split), strict=True):
         if head < len(values):

@@ -34,11 +34,11 @@ def subject_and_side(channel: str) -> tuple[str, str]:
 
 def emphasis(scorer: Scorer, palettes: Palettes, channel: str, key: str, seen: Array) -> Array:
     """How much each pixel's error counts, for images [..., height, width, channels], when `channel` is to blame."""
-    weights = np.where(new_colours(palettes, key, seen), np.float32(_NEW_COLOUR_WEIGHT), np.float32(1))
+    weights = np.ones(seen.shape[-3:-1], np.float32)
     if subject_and_side(channel)[0] == key and channel.endswith("_local"):
         scales = scorer.patch_scales[channel.removesuffix("_local")]
-        weights *= per_pixel(scales.mean() / scales, *weights.shape[-2:])
-    return weights
+        weights = per_pixel(scales.mean() / scales, *weights.shape)
+    return np.where(new_colours(palettes, key, seen), _NEW_COLOUR_WEIGHT * weights.max(), weights)
 
 
 def heat(expected: Array, seen: Array, weights: Array) -> Array:

@@ -168,9 +168,9 @@ def _microseconds(work: Callable[[], object], episodes: list[Steps]) -> float:
     """Processor time, not wall time, so that other jobs on the machine count for little."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    started = time.thread_time()
+    started = time.process_time()
     work()
-    seconds = time.thread_time() - started
+    seconds = time.process_time() - started
     torch.set_num_threads(threads)
     return 1e6 * seconds / sum(map(len, episodes))
 
