@@ -16,7 +16,9 @@ from benchmarks.speed import scoring, services, subjects
 def measure(size: str, scratch: Path, seconds: float) -> dict[str, Any]:
     model, small = subjects.model(size, scratch), size == "small"
     scorer, arithmetic = scoring.scorer(model, scratch, seconds / 2), scoring.arithmetic(model)
-    replay = scoring.replay_rate(model, scratch, 96 if small else 24)
+    replayed = 96 if small else 12
+    replay = scoring.replay_rate(model, scratch, replayed)
+    unread = scoring.rate_on_replayed_steps(model, scratch, replayed)
     served = {
         kind: services.closed_loop(kind, model, scratch, seconds) for kind in ("offmap", "empty", "plain", "litserve")
     }
@@ -36,6 +38,7 @@ def measure(size: str, scratch: Path, seconds: float) -> dict[str, Any]:
             "of_limits": rate["offmap"] / limit,
             "round_trip_of_scorer_plus_two_empty": served["offmap"]["1"]["p50_ms"] / allowed_ms,
             "replay_of_batched_scorer": replay * scorer["batched_us"] / 1e6,
+            "replay_of_scorer_on_the_same_steps": replay / unread,
         },
     }
     if small:

@@ -132,6 +132,18 @@ def replay_rate(model: Model, scratch: Path, count: int) -> float:
     return rows / (time.perf_counter() - start)
 
 
+def rate_on_replayed_steps(model: Model, scratch: Path, count: int) -> float:
+    """The batched scorer's, on the steps of `replay_rate`. A random policy's are decoded twice more often."""
+    judge, episodes = Judge(model), subjects.episodes(scratch / "long", 96)[:count]
+    played = [np.concatenate(list(episode.steps(model.spaces))) for episode in episodes]
+    whole = [steps for steps in played if len(steps) == max(map(len, played))][:BATCH]
+    rows, states = np.stack(whole, 1)[: 4 * count], np.tile(judge.initial_state(), (len(whole), 1))
+    start = time.perf_counter()
+    for row, steps in enumerate(rows):
+        states = judge.step(states, steps, np.full(len(steps), row)).states
+    return rows.size / (time.perf_counter() - start)
+
+
 def training_rate(size: str, scratch: Path, seconds: float, device: str = "cpu") -> float:
     """Updates a second with the preset's batch, on two cores or the GPU."""
     torch.set_num_threads(2)

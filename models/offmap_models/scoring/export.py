@@ -11,7 +11,7 @@ import torch
 from offmap_models.scoring.eager import EagerEngine
 from offmap_models.scoring.graph import ScoringGraph
 from offmap_models.scoring.layout import DRAWN
-from offmap_models.scoring.onnx_engine import BATCH_AXIS, LAYOUT_PROPERTY, OnnxEngine
+from offmap_models.scoring.onnx_engine import LAYOUT_PROPERTY, OnnxEngine
 from offmap_models.scoring.tiles import TileGraph, takes_tiles
 
 
@@ -19,7 +19,7 @@ def export(graph: ScoringGraph) -> bytes:
     """The graph for any batch size. Raises if it cannot be traced, or if the trace computes something else."""
     traced: ScoringGraph | TileGraph = graph
     example = list(graph.example(2).values())
-    axes = {name: {0: BATCH_AXIS} for name in graph.inputs} | {name: {0: name} for name in graph.layout.outputs}
+    axes = {name: {0: "batch"} for name in graph.inputs} | {name: {0: name} for name in graph.layout.outputs}
     if takes_tiles(graph):
         traced, example, axes[DRAWN] = TileGraph(graph), [*example, torch.arange(2)], {0: DRAWN}
     buffer = io.BytesIO()
