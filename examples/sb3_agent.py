@@ -30,9 +30,9 @@ def main(url: str, learn: int) -> None:
     normalised.training = False
 
     observations = envs.reset()
-    for step in range(1, 101):
-        if step == 50:
-            click.echo("step 50: gravity triples for pendulum-1")
+    for step in range(1, 191):
+        if step == 20:
+            click.echo("step 20: gravity triples for pendulum-1")
             envs.env_method("set_wrapper_attr", "g", 30.0, indices=1)
         observations, _, dones, infos = envs.step(agent.predict(observations)[0])
         for index, verdict in enumerate(info["offmap"] for info in infos):

@@ -56,5 +56,5 @@ def test_the_example_halts_the_pendulum_whose_gravity_changes(tmp_path):
         command = [sys.executable, ROOT / "examples" / "sb3_agent.py", "--url", service.url, "--learn", "128"]
         output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         assert [(halt["agent"], halt["cause"]) for halt in service.halts()] == [("pendulum-1", "novelty")]
-    assert "pendulum-0 ran to step 100" in output
-    assert 50 <= int(re.search(r"pendulum-1 stopped at step (\d+)", output)[1]) < 100
+    assert "pendulum-0 ran to step 190" in output
+    assert 20 <= int(re.search(r"pendulum-1 stopped at step (\d+)", output)[1]) < 190

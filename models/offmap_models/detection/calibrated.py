@@ -57,7 +57,7 @@ class Calibrated:
         if kind.signal == "level":
             ratio, rising = np.exp(memory[worst] * np.sign(kind.gain)), kind.gain > 0
             finding = (
-                f"has averaged {'' if rising else 'only '}{ratio:.2g}x its usual size over about {kind.span} steps"
+                f"has averaged {'' if rising else 'only '}{ratio:.{2 if ratio < 1 else 1}f}x its usual size over about {kind.span} steps"
             )
             return Blame(name, f"{finding} {figures}", is_error=rising)
         value, usual = scores[self._columns[channel]], self._signals.tail_start(row, channel)
