@@ -44,6 +44,12 @@ class Calibrated:
     def blame(self, memory: Array, scores: Array, row: int) -> Blame:
         weighted = memory * self._weights
         worst = int(weighted.argmax())
+        # Without noise the best patch hardly varies, and any change nudges it. That is a side effect too.
+        column = worst % len(self._channels)
+        slight = scores[self._columns[column]] < 2 * self._signals.tail_start(row, column)
+        if slight and self._channels[column].endswith(".post_least"):
+            others = np.where(np.arange(len(weighted)) % len(self._channels) == column, 0, weighted)
+            worst = int(others.argmax()) if others.max() > self._thresholds.threshold else worst
         # What the model cannot draw is the cause. A failed prediction may be a mere side effect of it.
         undrawable = np.where(self._undrawable, weighted, 0)
         if (
@@ -56,9 +62,8 @@ class Calibrated:
         figures = f"(cusum {memory[worst] * self._weights[worst]:.1f}, threshold {self._thresholds.threshold:.1f})"
         if kind.signal == "level":
             ratio, rising = np.exp(memory[worst] * np.sign(kind.gain)), kind.gain > 0
-            finding = (
-                f"has averaged {'' if rising else 'only '}{ratio:.{2 if ratio < 1 else 1}f}x its usual size over about {kind.span} steps"
-            )
+            size = f"{ratio:.1f}x" if rising else f"only {ratio:.2f}x"
+            finding = f"has averaged {size} its usual size over about {kind.span} steps"
             return Blame(name, f"{finding} {figures}", is_error=rising)
         value, usual = scores[self._columns[channel]], self._signals.tail_start(row, channel)
         if kind.keep and value < 2 * usual:
