@@ -245,3 +245,14 @@ def test_rare_limit_stops_do_not_blur_the_linear_law():
     fit = fit_features(observed, previous, action, {})
     np.testing.assert_allclose(fit.linear, [[0, 0], [0, 0], [0.5, 0], [0, 0]], atol=1e-4)
     assert 0 < min(fit.scales["linear"]) <= max(fit.scales["linear"]) < 1e-3
+
+
+def test_a_nudged_best_patch_is_not_blamed_where_another_score_fired():
+    names, rng = ("camera.post_least", "kl"), np.random.default_rng(14)
+    episodes = np.stack([1 + 1e-4 * rng.random((40, 10)), rng.random((40, 10))], -1)
+    rule = Calibrated(names, names, fit_thresholds(episodes, Budget(0.1)))
+    blamed = []
+    for scores in np.array([[[1.9, 3]], [[50, 3]]]):
+        memory, _ = rule.update(np.zeros((1, rule.memory_size)), scores, np.array([7]))
+        blamed.append(rule.blame(memory[0], scores[0], 7).channel)
+    assert blamed == ["kl", "camera.post_least"]

@@ -37,7 +37,7 @@ def emphasis(scorer: Scorer, palettes: Palettes, channel: str, key: str, seen: A
     weights = np.ones(seen.shape[-3:-1], np.float32)
     if subject_and_side(channel)[0] == key and channel.endswith("_local"):
         scales = scorer.patch_scales[channel.removesuffix("_local")]
-        weights = per_pixel(scales.mean() / scales, *weights.shape)
+        weights = per_pixel(scales.mean() / scales, seen.shape[-3], seen.shape[-2])
     return np.where(new_colours(palettes, key, seen), _NEW_COLOUR_WEIGHT * weights.max(), weights)
 
 
