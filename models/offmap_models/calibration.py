@@ -1,7 +1,7 @@
 """Fitting a model's halting rule to nominal episodes."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
 
@@ -21,7 +21,7 @@ from offmap_models.scoring.engines import open_engine
 from offmap_models.scoring.features import FeatureFit, features, fit_features, vector_keys
 from offmap_models.scoring.lanes import Track, run_lanes
 from offmap_models.scoring.layout import Engine
-from offmap_models.scoring.patches import fit_patch_scales
+from offmap_models.scoring.patches import fit_patch_scales, score_floors
 from offmap_models.scoring.scorer import Scorer
 
 logger = logging.getLogger(__name__)
@@ -90,7 +90,9 @@ def calibrate_source(
             raise InputError(f"{episode.name}: the model's scores are not finite")
     pieces = (steps for episode in episodes for steps in _steps(model, episode, h_size))
     palettes = learn_palettes(model.spaces, pieces, sum(lengths))
-    thresholds = fit_thresholds(values, budget, _regime_numbers(episodes, regimes).tolist())
+    thresholds = fit_thresholds(
+        values, budget, _regime_numbers(episodes, regimes).tolist(), floors=score_floors(channels)
+    )
     return Calibration(channels, thresholds, fit, len(episodes), sum(lengths), max(lengths), palettes, patch_scales)
 
 
@@ -145,7 +147,7 @@ def fit_scales(
     if not keys:
         return None, patch_scales
     numbers = _regime_numbers([episode for episode, _ in chosen], regimes)
-    fit, *others = (_fit_features(compress(results, numbers == number)) for number in np.unique(numbers))
+    fit, *others = (_fit_features(list(compress(results, numbers == number))) for number in np.unique(numbers))
     return replace(fit, others=others), patch_scales
 
 
@@ -159,7 +161,6 @@ def _patch_scales(maps: Mapping[str, int], errors: list[Array]) -> dict[str, lis
     return dict(zip(maps, map(fit_patch_scales, parts), strict=True))
 
 
-def _fit_features(results: Iterable[dict[str, Array]]) -> FeatureFit:
-    first, *_ = results = list(results)
-    rows = {name: np.concatenate([result[name][1:] for result in results]) for name in first}
+def _fit_features(results: Sequence[dict[str, Array]]) -> FeatureFit:
+    rows = {name: np.concatenate([result[name][1:] for result in results]) for name in results[0]}
     return fit_features(rows.pop("observed"), rows.pop("previous"), rows.pop("action"), rows)

@@ -19,6 +19,7 @@ from offmap_models.detection.rules import choose_rule
 from offmap_models.detection.surprise import Signals, fit_references
 from offmap_models.detection.thresholds import episodes_needed, fit_thresholds
 from offmap_models.scoring.features import fit_features
+from offmap_models.scoring.patches import score_floors
 
 CHANNELS = ("a", "b", "c")
 
@@ -247,12 +248,12 @@ def test_rare_limit_stops_do_not_blur_the_linear_law():
     assert 0 < min(fit.scales["linear"]) <= max(fit.scales["linear"]) < 1e-3
 
 
-def test_a_nudged_best_patch_is_not_blamed_where_another_score_fired():
-    names, rng = ("camera.post_least", "kl"), np.random.default_rng(14)
-    episodes = np.stack([1 + 1e-4 * rng.random((40, 10)), rng.random((40, 10))], -1)
-    rule = Calibrated(names, names, fit_thresholds(episodes, Budget(0.1)))
-    blamed = []
-    for scores in np.array([[[1.9, 3]], [[50, 3]]]):
-        memory, _ = rule.update(np.zeros((1, rule.memory_size)), scores, np.array([7]))
-        blamed.append(rule.blame(memory[0], scores[0], 7).channel)
-    assert blamed == ["kl", "camera.post_least"]
+def test_the_best_patch_halts_nobody_below_the_rounding_of_a_pixel():
+    names, rng = ("camera.post_least", "kl", "camera.post_mean"), np.random.default_rng(14)
+    episodes = 0.045 + 1e-3 * rng.random((140, 200, 3))
+    thresholds = fit_thresholds(episodes, Budget(0.01), floors=score_floors(names))
+    assert len(thresholds.sums) == 5
+    changed = np.full((5, 200, 3), 0.0455)
+    changed[:4, 50:, 0] = np.array([0, 0.05, 0.49, 2])[:, None]
+    changed[4, 50:, 2] = 0.09
+    assert fired(thresholds, changed).any(1).tolist() == [False, False, False, True, True]

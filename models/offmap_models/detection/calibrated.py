@@ -44,12 +44,6 @@ class Calibrated:
     def blame(self, memory: Array, scores: Array, row: int) -> Blame:
         weighted = memory * self._weights
         worst = int(weighted.argmax())
-        # Without noise the best patch hardly varies, and any change nudges it. That is a side effect too.
-        column = worst % len(self._channels)
-        slight = scores[self._columns[column]] < 2 * self._signals.tail_start(row, column)
-        if slight and self._channels[column].endswith(".post_least"):
-            others = np.where(np.arange(len(weighted)) % len(self._channels) == column, 0, weighted)
-            worst = int(others.argmax()) if others.max() > self._thresholds.threshold else worst
         # What the model cannot draw is the cause. A failed prediction may be a mere side effect of it.
         undrawable = np.where(self._undrawable, weighted, 0)
         if (

@@ -34,13 +34,14 @@ class Reference:
     usual_levels: list[float]
 
 
-def fit_references(values: Array, rows: Array) -> list[Reference]:
-    """From nominal `values`, [n, channels], and their row numbers."""
+def fit_references(values: Array, rows: Array, floors: Array | None = None) -> list[Reference]:
+    """From nominal `values`, [n, channels], and their row numbers. A channel's values up to its floor count alike."""
     if len(rows) < _FEWEST_ROWS:
         raise InputError(f"the episodes are too short to calibrate on: a quarter of them has {len(rows)} rows")
-    values, phases = values.astype(np.float64), np.searchsorted(_PHASE_STARTS, rows, side="right") - 1
+    floors = np.full(values.shape[1], -np.inf) if floors is None else floors
+    values, phases = np.maximum(values, floors, dtype=float), np.searchsorted(_PHASE_STARTS, rows, side="right") - 1
     return [
-        _fit(start, values[phases == phase]) if (phases == phase).sum() >= _FEWEST_ROWS else _coarse(start, values)
+        _fit(start, own, floors) if len(own := values[phases == phase]) >= _FEWEST_ROWS else _coarse(start, values)
         for phase, start in enumerate(_PHASE_STARTS)
     ]
 
@@ -53,22 +54,24 @@ def _coarse(first_row: int, values: Array) -> Reference:
     return Reference(first_row, np.repeat(largest[:, None], _KNOTS, 1).tolist(), 0.0, widths.tolist(), *no_level)
 
 
-def _fit(first_row: int, values: Array) -> Reference:
+def _fit(first_row: int, values: Array, floors: Array) -> Reference:
     # The tail is the top 1%, but at least ten values where there are enough to say how wide it is.
     count = max(math.ceil(len(values) / 100), min(10, len(values) // 4))
     ordered = np.sort(values, axis=0)
     tail_surprise = math.log(len(values) / count)
     above = len(values) * np.exp(-tail_surprise * np.arange(1, _KNOTS + 1) / _KNOTS)
     knots = ordered[np.maximum(len(values) - 1 - np.rint(above).astype(int), 0)]
-    widths = np.maximum((ordered[-count:] - knots[-1]).mean(0), _rounding(knots[-1]))
-    return Reference(first_row, knots.T.tolist(), tail_surprise, widths.tolist(), *_levels(values))
+    widths = np.maximum.reduce([(ordered[-count:] - knots[-1]).mean(0), _rounding(knots[-1]), floors])
+    return Reference(first_row, knots.T.tolist(), tail_surprise, widths.tolist(), *_levels(values, floors))
 
 
-def _levels(values: Array) -> list[list[float]]:
+def _levels(values: Array, floors: Array) -> list[list[float]]:
     """Differences far below the usual value count for little, so that a score of 0 has a level too."""
-    origins = np.minimum(values.min(0), 0)
+    origins = np.maximum(np.minimum(values.min(0), 0), floors)
     sizes = values - origins
-    slopes = 1 / (0.1 * np.median(sizes, axis=0) + _rounding(np.abs(values).mean(0)) + _SMALLEST_LEVEL)
+    slopes = 1 / (
+        0.1 * np.median(sizes, axis=0) + _rounding(np.abs(values).mean(0)) + np.maximum(floors, _SMALLEST_LEVEL)
+    )
     return [origins.tolist(), slopes.tolist(), np.log1p(sizes * slopes).mean(0).tolist()]
 
 

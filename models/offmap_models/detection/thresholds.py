@@ -110,7 +110,11 @@ def _many_similar(lengths: Sequence[int]) -> bool:
 
 
 def fit_thresholds(
-    episodes: Sequence[Array], budget: Budget, regimes: Sequence[int] | None = None, averages: bool = True
+    episodes: Sequence[Array],
+    budget: Budget,
+    regimes: Sequence[int] | None = None,
+    averages: bool = True,
+    floors: Array | None = None,
 ) -> Thresholds:
     """From each nominal episode's channels, [rows, channels].
 
@@ -120,6 +124,7 @@ def fit_thresholds(
     references = fit_references(
         np.concatenate([values[:head] for values, head in split]),
         np.concatenate([np.arange(head) for _, head in split]),
+        floors,
     )
     longest, total = _longest_block(split, budget), sum(len(values) - head for values, head in split)
     longest_span = np.median([len(values) for values in episodes]) / _SPANS_AN_EPISODE if averages else 0

@@ -13,6 +13,7 @@ from offmap_models.detection.surprise import Signals
 from offmap_models.detection.thresholds import fit_thresholds
 from offmap_models.lab.benchmark.playing import CALIBRATION
 from offmap_models.lab.benchmark.scores import OPEN_LOOP, ZEROS_BOUND, Scored, Scores
+from offmap_models.scoring.patches import score_floors
 
 # Of the three stored drifts, this one has the least delay, with misses, on the development environments.
 _RIQN_CUSUM = "riqn/cusum_0.3"
@@ -43,7 +44,8 @@ def methods(scores: Scores, rate: float) -> Iterator[Method]:
 
     def calibrated(name: str, source: str, chosen: Sequence[str], averages: bool = True) -> Method:
         columns = [names.index(channel) for channel in chosen]
-        thresholds = fit_thresholds([each.values[:, columns] for each in calibration], Budget(rate), averages=averages)
+        nominal = [each.values[:, columns] for each in calibration]
+        thresholds = fit_thresholds(nominal, Budget(rate), averages=averages, floors=score_floors(chosen))
         signals = Signals(thresholds.references)
 
         def largest_surprise(values: Array) -> Array:
