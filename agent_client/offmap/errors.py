@@ -7,3 +7,10 @@ class OffmapError(Exception):
 
 class InputError(OffmapError, ValueError):
     """An observation, action, file or argument cannot be used."""
+
+
+class NotFinite(InputError):
+    """A NaN or an infinity in a step. It halts the agent, even where other bad input is only refused."""
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} holds NaN or infinity"

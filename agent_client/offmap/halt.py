@@ -62,8 +62,3 @@ def check_labels(labels: dict[str, str]) -> None:
     for name, value in labels.items():
         check_name(name, "a label's name")
         check_name(value, f'the label "{name}"')
-
-
-def is_about_nan(error: InputError) -> bool:
-    """Whether `Spaces.pack` refused a NaN, which halts even where other bad input is only refused."""
-    return str(error).endswith("holds NaN or infinity")

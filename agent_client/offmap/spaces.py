@@ -15,7 +15,7 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
-from offmap.errors import InputError
+from offmap.errors import InputError, NotFinite
 
 Array: TypeAlias = NDArray[Any]
 Steps: TypeAlias = NDArray[Any]
@@ -108,7 +108,7 @@ def _pixels(images: Array, what: str) -> Array:
         pixels = images.astype(np.uint8)
     if not np.array_equal(pixels, images):
         if not np.isfinite(images).all():
-            raise InputError(f"{what} holds NaN or infinity")
+            raise NotFinite(what)
         raise InputError(
             f"{what} is {images.dtype.name} from {images.min():.3g} to {images.max():.3g}, "
             "but an image holds whole numbers from 0 to 255 (uint8)"
@@ -308,28 +308,29 @@ class Spaces:
             valid &= good
         return valid
 
-    def fault(self, step: Steps, first: bool) -> str | None:
+    def fault(self, step: Steps, first: bool) -> InputError | None:
         """Why a single step cannot be scored, if it cannot."""
-        for what, complaint, good in self._value_checks(step):
+        for what, classes, good in self._value_checks(step):
             if not good[0]:
-                return f"{what} {complaint}"
+                return (
+                    InputError(f"{what} is not a whole number from 0 to {classes - 1}") if classes else NotFinite(what)
+                )
         if first or self.actions.contains(step["action"])[0]:
             return None
         action = step["action"][0]
         if not np.isfinite(action).all():
-            return "the action holds NaN or infinity"
-        return f"the action {', '.join(f'{value:g}' for value in action)} is out of range ({self.actions})"
+            return NotFinite("the action")
+        return InputError(f"the action {', '.join(f'{value:g}' for value in action)} is out of range ({self.actions})")
 
-    def _value_checks(self, steps: Steps) -> list[tuple[str, str, Array]]:
-        checks: list[tuple[str, str, Any]] = []
+    def _value_checks(self, steps: Steps) -> list[tuple[str, int | None, Array]]:
+        """For each part that can be wrong: its name, its classes if it is discrete, and in which steps it is good."""
+        checks: list[tuple[str, int | None, Any]] = []
         for name, key in self.observations.items():
             if key.kind == "vector":
-                finite = np.isfinite(steps["observation"][name]).all(1)
-                checks.append((f'"{name}"', "holds NaN or infinity", finite))
+                checks.append((f'"{name}"', None, np.isfinite(steps["observation"][name]).all(1)))
             elif key.kind == "discrete":
                 value = steps["observation"][name]
-                known = (value >= 0) & (value < key.width) & (value == np.rint(value))
-                checks.append((f'"{name}"', f"is not a whole number from 0 to {key.width - 1}", known))
+                checks.append((f'"{name}"', key.width, (value >= 0) & (value < key.width) & (value == np.rint(value))))
         if "h" in (steps.dtype.names or ()):
-            checks.append(("h", "holds NaN or infinity", np.isfinite(steps["h"]).all(1)))
+            checks.append(("h", None, np.isfinite(steps["h"]).all(1)))
         return checks

@@ -9,8 +9,8 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
-from offmap.errors import InputError, OffmapError
-from offmap.halt import MAX_REASON, Cause, Halt, is_about_nan
+from offmap.errors import InputError, NotFinite, OffmapError
+from offmap.halt import MAX_REASON, Cause, Halt
 from offmap.latch import Latch
 from offmap.options import Options
 from offmap.verdict import Verdict, under, verdict_for
@@ -165,7 +165,7 @@ class Watch(ABC):
         return Verdict(step=self._step or 0) if halt is None else verdict_for(halt, self._step or 0)
 
     def _refuse(self, step: int, error: InputError) -> None:
-        if step == 0 and not is_about_nan(error):
+        if step == 0 and not isinstance(error, NotFinite):
             self._step = None
             raise error
         self._halt("invalid", str(error), step)

@@ -101,7 +101,7 @@ class Judge:
         row = int(np.ravel(row)[0])
         judged = self.step(states, steps, np.array([row]))
         if judged.invalid[0]:
-            return self.model.spaces.fault(steps, row == 0) or "the model's scores for this step are not finite"
+            return str(self.model.spaces.fault(steps, row == 0) or "the model's scores for this step are not finite")
         if self._rule is None:
             return "no rule is in force"
         channel, finding, is_error = self.blame(judged.states[0], judged.scores[0], row)

@@ -36,13 +36,13 @@ class Drill:
         self.acknowledged = set()
         self.halts_checked = 0
         self.healthy_halted = 0
-        self._meant = set()
+        self._meant, self._broken = set(), set()
         self.pulse = Pulse()
         names = [uuid.uuid4().hex[:8] for _ in range(8)]
         self.workers = [Worker(name, self.cable.url, timeout, self.permitted, self.pulse) for name in names]
 
     def run(self, fault):
-        self.acknowledged, self._meant = set(), set()
+        self.acknowledged, self._meant, self._broken = set(), set(), set()
         self._raise_halts(self.workers[:2])
         during = threading.Timer(self.random.uniform(0, 0.2), self._raise_halts, [self.workers[2:4]])
         during.start()
@@ -58,6 +58,7 @@ class Drill:
         """Also of agents that are gone, whose halts no client can bring back."""
         novel, ordered = workers
         self._meant |= {novel.name, ordered.name}
+        self._broken.add(novel.name)
         novel.machine.break_next = True
         for agent in (ordered.name, f"absent-{uuid.uuid4().hex}"):
             with suppress(httpx.TransportError):
@@ -101,7 +102,7 @@ class Drill:
             return (
                 told() <= stored.keys()
                 and all(told() <= {halt["id"] for halt in each.halts(active=True)} for each in self.rig.replicas)
-                and all(worker.stop for worker in self.workers if worker.name in named or worker.machine.break_next)
+                and all(worker.stop for worker in self.workers if worker.name in named | self._broken)
                 and all(stored.get(stop.halt_id) and stored[stop.halt_id].confirmed for stop in self._stops())
             )
 

@@ -11,8 +11,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field, ValidationError
 from starlette.requests import ClientDisconnect
 
-from offmap.errors import InputError, OffmapError
-from offmap.halt import is_about_nan
+from offmap.errors import InputError, NotFinite, OffmapError
 from offmap.tape import Entry, Tape
 from offmap.verdict import Verdict
 from offmap.wire import Source
@@ -174,8 +173,8 @@ def _pack(step: StepRequest, version: Version, model: str) -> bytes:
     action = None if step.first else step.action
     packed = spaces.pack(step.observation, action, step.h, h_size=h_size, taker=f"model {model}")
     # A NaN is no mistake in the request: it goes on to the judge, and comes back as a halted verdict.
-    if (fault := spaces.fault(packed, step.first)) and not is_about_nan(error := InputError(fault)):
-        raise error
+    if (fault := spaces.fault(packed, step.first)) and not isinstance(fault, NotFinite):
+        raise fault
     return packed.tobytes()
 
 
@@ -214,7 +213,7 @@ async def _refuse(service: Service, session: Session | None, step: StepRequest |
     if session is None or session.peer is not None:
         return refusal(service, status_of(error), str(error))
     first = step is not None and step.first
-    is_nan = isinstance(error, InputError) and is_about_nan(error)
+    is_nan = isinstance(error, NotFinite)
     if is_nan and first:
         session.rearm()
     if not isinstance(error, _Stale):
