@@ -22,7 +22,7 @@ from offmap_models.lab import doorkey
 from offmap_models.lab.catalog import make_policy, play
 from offmap_service.demo_fleet import run_fleet
 
-_SEED = 29
+_SEED = 3
 _SECONDS_A_STEP = 0.08
 _START_SECONDS = 120
 _BAR = 24

@@ -182,14 +182,16 @@ def test_a_short_stream_gets_no_slow_average():
     assert counts == [3, 5]
 
 
-def test_what_cannot_be_drawn_is_blamed_before_a_worse_prediction():
-    names = ("camera.prior_local", "camera.post_worst", "kl")
+def test_what_cannot_be_drawn_is_blamed_before_a_prediction_that_it_can_spoil():
+    names = ("camera.prior_local", "camera.post_worst", "features.linear_worst")
     rule = Calibrated(names, names, fit_thresholds(correlated(np.random.default_rng(13), 40, 10), Budget(0.1)))
     blamed = []
-    for scores in np.array([[[1e9, 1e5, 1]], [[1e9, 1, 1]]]):
-        memory, _ = rule.update(np.zeros((1, rule.memory_size)), scores, np.array([7]))
-        blamed.append(rule.blame(memory[0], scores[0], 7).channel)
-    assert blamed == ["camera.post_worst", "camera.prior_local"]
+    for scores in np.array([[[1e9, 1e5, 1]], [[1e9, 1, 1]], [[1, 1e5, 1e9]]]):
+        memory, [statistic] = rule.advance(np.zeros((1, rule.memory_size)), scores, np.array([7]))
+        channel, finding, _ = rule.blame(memory[0], scores[0], 7)
+        blamed.append(channel)
+        assert f"(cusum {statistic:.1f}," in finding
+    assert blamed == ["camera.post_worst", "camera.prior_local", "features.linear_worst"]
 
 
 def test_scores_may_be_negative_or_zero():

@@ -67,7 +67,7 @@ def test_a_novelty_is_seen_explained_and_cleared_by_keyboard_alone(page, service
     page.goto(service.url)
     expect(page.get_by_role("heading", level=1)).to_be_focused()
     with offmap.Monitored(doorkey.make("BrokenDoor"), service.url, agent="arm-3", model="doorkey", **PATIENT) as env:
-        seen = [observation for _, observation, _ in play(env, make_policy("shortest-path", env, 29), 29)]
+        seen = [observation for _, observation, _ in play(env, make_policy("shortest-path", env, 3), 3)]
         expect(page.get_by_text("arm-3 halted on a novelty")).to_be_visible()
         with pytest.raises(offmap.Halted) as halted:
             env.reset()

@@ -1,29 +1,43 @@
-"""Writes what a user of today's formats would have stored: `python -m tests.stored.make FOLDER`."""
+"""Writes what a user of today's offmap may have stored or named: `python -m tests.stored.make FOLDER`."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import gymnasium as gym
 import numpy as np
+import redis
 
 import offmap
+from offmap.cli import offmap as command
+from offmap_models import LocalMonitor
 from offmap_models.calibration import calibrate
 from offmap_models.detection.budget import Budget
+from offmap_models.judge import Judge
+from offmap_models.model import Model
 from offmap_models.readers import find_episodes
-from offmap_models.replay import replay
-from tests.servers import Service, wait_for
+from offmap_models.replay import replay, replay_with
+from offmap_models.scoring.engines import open_engine
+from offmap_models.worlds import PRESETS
+from tests.frameworks.runs import write_run
+from tests.models.test_families import tiny
+from tests.servers import Redis, Service, wait_for
+from tests.stored.surface import surface
 from tests.toy import ToyEnv, record, train_tiny
+
+# More steps than evidence holds, so that it has to resume from a stored state.
+HALT_STEP = 70
 
 
 class Filmed(ToyEnv):
     """With a camera too, and long enough for every kind of sum."""
 
-    def __init__(self):
-        from gymnasium.spaces import Box, Dict
-
-        super().__init__(length=200)
-        self.observation_space = Dict(state=self.observation_space, camera=Box(0, 255, (8, 8, 3), np.uint8))
+    def __init__(self, length=200):
+        super().__init__(length)
+        camera = gym.spaces.Box(0, 255, (8, 8, 3), np.uint8)
+        self.observation_space = gym.spaces.Dict(state=self.observation_space, camera=camera)
 
     def _seen(self, state):
         return {"state": state, "camera": np.broadcast_to((100 + 50 * state).clip(0, 255), (8, 8, 3)).astype(np.uint8)}
@@ -37,24 +51,61 @@ class Filmed(ToyEnv):
         return self._seen(state), *rest
 
 
+def family_scores(folder):
+    """In plain PyTorch, since an export takes a second or two."""
+    model = Model.open(folder / "model")
+    judge = Judge(model, engine=open_engine(model, 0, "cpu", fused=False))
+    [result] = replay_with(judge, find_episodes([folder / "episode.npz"]))
+    return {name: values.tolist() for name, values in result.scores.items()}
+
+
 def make(folder, scratch):
     episodes = record(Filmed(), scratch / "logs", 72)
     model = train_tiny(episodes[:4], scratch / "training", half=True)
     model = model.save(folder / "model", calibrate(model, episodes[4:], Budget(steps_between_false_halts=1e9)))
-    with Service(model.folder, folder=scratch, store=folder / "halts.db") as service:
-        service.clear(service.halt("arm-2", "a cleared halt")["id"])
-        recorded = offmap.Recorded(Filmed(), folder / "episodes")
-        with offmap.Monitored(recorded, service.url, agent="arm-1", on_halt=print, timeout=60) as env:
-            env.reset(seed=0)
-            for step in range(12):
-                env.unwrapped.broken = step == 11
-                info = env.step(step % 3)[-1]
-            wait_for(lambda: service.http.get(f"/v1/halts/{info['offmap']['halt_id']}/evidence").is_success)
-        halts = service.halts()
+    expected = {"families": _families(folder / "families", scratch), "local": _local_halt(model, folder)}
+    with Service(model.folder, folder=scratch / "sqlite", store=folder / "halts.db") as service:
+        expected["sqlite"] = _halts(service, offmap.Recorded(Filmed(), folder / "episodes"))
+        (folder / "surface.txt").write_text("".join(f"{line}\n" for line in sorted(surface(service))))
         service.terminate()
+    with Redis(scratch / "redis") as server, Service(model.folder, folder=server.folder, store=server.url) as service:
+        expected["redis"] = _halts(service, Filmed())
+        with redis.Redis.from_url(server.url) as client:
+            client.save()
+        shutil.copy(server.folder / "dump.rdb", folder)
     [result] = replay(model, find_episodes([folder / "episodes"]))
-    scores = {name: values[:-1].tolist() for name, values in (result.scores | {"cusum": result.cusum}).items()}
-    (folder / "expected.json").write_text(json.dumps({"halts": halts, "halt_step": result.halt_step, "scores": scores}))
+    scores = result.scores | {"cusum": result.cusum}
+    expected["scores"] = {name: values[:-1].tolist() for name, values in scores.items()}
+    (folder / "expected.json").write_text(json.dumps(expected))
+
+
+def _halts(service, machine):
+    service.clear(service.halt("arm-2", "a cleared halt")["id"])
+    with offmap.Monitored(machine, service.url, agent="arm-1", on_halt=print, timeout=60) as env:
+        env.reset(seed=0)
+        for step in range(1, HALT_STEP + 1):
+            env.unwrapped.broken = step == HALT_STEP
+            env.step(step % 3)
+        wait_for(lambda: service.halts("arm-1")[0]["evidence"])
+    return {"halts": service.halts(), "audit": service.get("/v1/audit")}
+
+
+def _local_halt(model, folder):
+    with LocalMonitor(model.folder, store=folder / "halts.json") as monitor:
+        return monitor.reset(Filmed().reset()[0] | {"state": np.full(3, np.nan)}).halt_id
+
+
+def _families(folder, scratch):
+    filmed, lake = record(Filmed(5), scratch / "filmed", 4), record(gym.make("FrozenLake-v1"), scratch / "lake", 20)
+    presets = {"transformer": tiny("transformer"), "diffusion": tiny("diffusion"), "tabular": PRESETS["tabular"]}
+    for name, preset in presets.items():
+        episodes = lake if name == "tabular" else filmed
+        train_tiny(episodes, scratch / name, preset=preset, half=True).save(folder / name / "model", {})
+        shutil.copy(episodes[0].name, folder / name / "episode.npz")
+    run = write_run("jax_discrete_key", scratch / "run")
+    command.main(["import", str(run.folder), "--out", f"{folder}/dreamer/model", *run.flags], standalone_mode=False)
+    shutil.copy(run.folder / "episode.npz", folder / "dreamer")
+    return {each.name: family_scores(each) for each in folder.iterdir()}
 
 
 if __name__ == "__main__":

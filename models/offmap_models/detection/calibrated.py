@@ -43,19 +43,12 @@ class Calibrated:
 
     def blame(self, memory: Array, scores: Array, row: int) -> Blame:
         weighted = memory * self._weights
-        worst = int(weighted.argmax())
-        # What the model cannot draw is the cause. A failed prediction may be a mere side effect of it.
-        undrawable = np.where(self._undrawable, weighted, 0)
-        if (
-            undrawable.max() > self._thresholds.threshold
-            and ".post_" not in self._channels[worst % len(self._channels)]
-        ):
-            worst = int(undrawable.argmax())
-        which, channel = divmod(worst, len(self._channels))
+        culprit = self._culprit(weighted)
+        which, channel = divmod(culprit, len(self._channels))
         kind, name = self._thresholds.sums[which], self._channels[channel]
-        figures = f"(cusum {memory[worst] * self._weights[worst]:.1f}, threshold {self._thresholds.threshold:.1f})"
+        figures = f"(cusum {weighted.max():.1f}, threshold {self._thresholds.threshold:.1f})"
         if kind.signal == "level":
-            ratio, rising = np.exp(memory[worst] * np.sign(kind.gain)), kind.gain > 0
+            ratio, rising = np.exp(memory[culprit] * np.sign(kind.gain)), kind.gain > 0
             size = f"{ratio:.1f}x" if rising else f"only {ratio:.2f}x"
             finding = f"has averaged {size} its usual size over about {kind.span} steps"
             return Blame(name, f"{finding} {figures}", is_error=rising)
@@ -65,3 +58,11 @@ class Calibrated:
             return Blame(name, f"has been high for many steps, and is {now} {figures}")
         size = f"{value / usual:.1f}x" if 0 < usual > value / 1000 else "far above"
         return Blame(name, f"is {value:.3g}, {size} its nominal high of {usual:.3g} {figures}")
+
+    def _culprit(self, weighted: Array) -> int:
+        """The largest sum, unless a patch that the model cannot draw has fired too and may have spoilt a prediction."""
+        largest, undrawable = int(weighted.argmax()), np.where(self._undrawable, weighted, 0)
+        name = self._channels[largest % len(self._channels)]
+        is_models_prediction = ".post_" not in name and ".linear_" not in name
+        spoilt = is_models_prediction and undrawable.max() > self._thresholds.threshold
+        return int(undrawable.argmax()) if spoilt else largest

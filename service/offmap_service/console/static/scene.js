@@ -17,7 +17,7 @@ export function finding({ channel, subject, side, features, too_calm }) {
   if (channel.endsWith(".post_least")) return "The whole picture has changed a little, as with noise or other lighting.";
   if (subject === "features") return `${features[0].name} did not follow the model's prediction.`;
   return side === "post"
-    ? "It saw something that its model cannot reproduce."
+    ? "It saw something that its model neither expected nor can redraw."
     : "The world did not do what its model predicted.";
 }
 
