@@ -246,3 +246,10 @@ def test_a_small_thing_moving_in_a_still_scene_is_learned(tmp_path):
     model = train_tiny(find_episodes([tmp_path]), tmp_path / "training", updates=240, preset=preset)
     log = np.genfromtxt(model.folder / "training_log.csv", delimiter=",", names=True)
     assert log["reconstruction"][-1] < 0.75 * log["reconstruction"][0]
+
+
+@pytest.mark.parametrize("group", [[], ["bench"], ["halts"], ["models"]])
+def test_no_summary_in_a_list_of_commands_is_cut_short(cli, group, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    listed = cli(*group, "--help").out.partition("Commands:\n")[2].splitlines()
+    assert len(listed) >= 3 and all(line.endswith(".") and "..." not in line for line in listed)

@@ -89,7 +89,7 @@ def raise_halt(remote: Remote, agent: str | None, fleet: bool, as_json: bool, **
 def clear(
     remote: Remote, ids: tuple[str, ...], everything: bool, outcome: str | None, by: str, reason: str, **filters: Any
 ) -> None:
-    """Permit halted agents to restart: by the halts' ids, or all halts that now match the filters."""
+    """Permit halted agents to restart. Give the halts' ids, or filters for those now in force."""
     if bool(ids) == bool(everything or _given(filters)):
         raise InputError("name the halts to clear: either by id, or with --all, --agent, --cause, --model or --label")
     if not ids:
@@ -108,7 +108,7 @@ def clear(
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="[default: halt-ID.npz]")
 @remote_command
 def evidence(remote: Remote, halt_id: str, out: Path | None) -> None:
-    """Download the steps that led to a halt, as an episode for `offmap replay`."""
+    """Download the steps that led to a halt. `offmap replay` reads the file."""
     safe_id = quote(halt_id, safe="", errors="replace")
     out = out or Path(f"halt-{safe_id}.npz")
     write_atomically(out, remote.call("GET", f"/v1/halts/{safe_id}/evidence").content)

@@ -36,7 +36,7 @@ def _row(model: dict[str, Any]) -> list[object]:
 @signed
 @remote_command
 def swap(remote: Remote, name: str, **body: str) -> None:
-    """Serve MODEL, a folder's name in the service's model folder, under NAME. Agents stay connected."""
+    """Serve MODEL under NAME, with agents connected. MODEL is a folder's name in the service's model folder."""
     _report(remote.call("PUT", _path(name), _LOAD_SECONDS, json=body).json())
 
 

@@ -35,9 +35,8 @@ class _UpTo(click.FloatRange):
         return number if number >= 0 else self.fail(f"{value} is not a number.", param, ctx)
 
 
-@click.command(cls=_KeepsMany)
+@click.command(cls=_KeepsMany, short_help="Teach a copy of a model a change that is here to stay.")
 @click.argument("model_name", metavar="MODEL")
-@options.episodes
 @click.option(
     "--keep",
     multiple=True,
@@ -49,7 +48,7 @@ class _UpTo(click.FloatRange):
 @options.out_option
 @click.option("--ewc", type=_UpTo(1e9), default=Method.ewc, help="How firmly the old regime's weights are held.")
 @click.option("--rehearsal", type=_UpTo(0.9), default=Method.rehearsal, help="The old episodes' share of each batch.")
-@click.option("--learning-rate", type=options.Positive(), default=Method.learning_rate)
+@click.option("--learning-rate", type=options.Positive(), default=Method.learning_rate, help="At its peak.")
 @click.option(
     "--updates",
     type=click.IntRange(1),
@@ -64,6 +63,7 @@ class _UpTo(click.FloatRange):
 @click.option("--device", default="auto", help="Where to train. auto is CUDA where there is one.")
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0)
 @options.calibration_options
+@options.episodes
 def adapt(
     model_name: str,
     logs: options.Logs,

@@ -120,7 +120,7 @@ def report(runs: tuple[Path, ...], out: Path, false_halt_rate: float) -> None:
     click.echo(write_report(paths, false_halt_rate, out))
 
 
-@bench.command()
+@bench.command(short_help="Break your environment's sensors and actuators, as a test.")
 @click.argument("model_name", metavar="MODEL")
 @click.argument("env_name", metavar="ENV")
 @click.option("--policy", default="random", help=f"{_POLICY_HELP} Use the one that the model was calibrated with.")
@@ -169,7 +169,7 @@ def drill(
     click.echo(msgspec.json.encode(outcome) if as_json else outcome.as_text())
 
 
-@bench.command()
+@bench.command(short_help="Train a Dreamer agent on DoorKey, and monitor it.")
 @click.argument("model_name", metavar="[MODEL]", default="doorkey")
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), required=True, help="Actor and results.")
 @click.option("--updates", type=click.IntRange(1), default=400, help="Of the actor and the critic.")

@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 
-@click.command()
+@click.command(short_help="Repeat the JANUS paper's grid experiment.")
 @click.option("--seeds", type=click.IntRange(2, 500), default=20, help="Independent runs, each with its own regimes.")
 @click.option(
     "--out",

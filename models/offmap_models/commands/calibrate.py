@@ -7,10 +7,10 @@ from offmap_models.commands import options
 
 @click.command()
 @click.argument("model_name", metavar="MODEL")
-@options.episodes
 @options.out_option
 @options.calibration_options
 @options.scoring_device_option
+@options.episodes
 def calibrate(
     model_name: str, logs: options.Logs, out: Path, calibration: options.CalibrationFlags, device: str
 ) -> None:

@@ -18,7 +18,7 @@ def _assignment(text: str) -> tuple[str, str]:
     return name.strip(), value
 
 
-@click.command("import")
+@click.command("import", short_help="Convert another framework's trained Dreamer.")
 @click.argument("run", type=click.Path(path_type=Path))
 @options.out_option
 @click.option("--env", metavar="ID", help="For the action space: a gymnasium id, dmc_DOMAIN_TASK or module:factory.")

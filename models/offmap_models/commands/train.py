@@ -23,7 +23,6 @@ def _size(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple
 
 
 @click.command()
-@options.episodes
 @options.out_option
 @click.option("--minutes", type=options.Positive(), help=f"Training time.  [default: {_DEFAULT_MINUTES}]")
 @click.option("--updates", type=click.IntRange(1), help="Train for this many updates, whatever the hardware.")
@@ -35,6 +34,7 @@ def _size(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0)
 @click.option("--half", is_flag=True, help="Store the weights in half precision.")
 @options.calibration_options
+@options.episodes
 def train(
     logs: options.Logs,
     out: Path,

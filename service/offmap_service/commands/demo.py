@@ -1,7 +1,7 @@
 import click
 
 
-@click.command()
+@click.command(short_help="Break a real agent's world, and watch it halt.")
 @click.option("--stay", is_flag=True, help="Keep a small fleet running, to watch in the console and to break.")
 @click.option("--agents", type=click.IntRange(1, 50), default=6, help="The size of that fleet.")
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="The service's port; 0 takes a free one.")

@@ -16,9 +16,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-@click.command()
+@click.command(short_help="Score logged episodes as the service would have.")
 @click.argument("model_name", metavar="MODEL")
-@options.episodes
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON line per episode, with every score.")
 @click.option(
     "--report",
@@ -30,6 +29,7 @@ logger = logging.getLogger(__name__)
 @click.option("--rule", help="cusum (the default), kl-bound, pp-mare:THRESHOLD or page-hinkley[:THRESHOLD].")
 @click.option("--ignore-h", is_flag=True, help="Let the model keep its own h, even if the episodes log one.")
 @options.scoring_device_option
+@options.episodes
 def replay(
     model_name: str,
     logs: options.Logs,
