@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
+from typing import Any
 
 import click
 import gymnasium as gym
@@ -17,6 +18,7 @@ import numpy as np
 
 from offmap.cli import offmap
 from offmap.recorder import Recorded
+from offmap.spaces import Array
 from offmap_models.adaptation.measures import feature_spreads, measure
 from offmap_models.adaptation.report import REPORT
 from offmap_models.judge import Judge
@@ -46,11 +48,11 @@ class Pendulum(gym.Wrapper):
         super().__init__(gym.make("Pendulum-v1", max_episode_steps=100))
         self._novelty, self._onset = novelty, onset
 
-    def reset(self, **settings):
+    def reset(self, **settings: Any) -> tuple[Array, dict[str, Any]]:
         self._row, self._last_action = 0, np.zeros(1, np.float32)
         return self.env.reset(**settings)
 
-    def step(self, action):
+    def step(self, action: Array) -> tuple[Any, ...]:
         self._row += 1
         body, novelty = self.unwrapped, self._novelty if self._row >= self._onset else None
         body.g = {"MoreGravity": 15.0, "LessGravity": 5.0}.get(novelty, 10.0)
