@@ -259,3 +259,13 @@ def test_the_best_patch_halts_nobody_below_the_rounding_of_a_pixel():
     changed[:4, 50:, 0] = np.array([0, 0.05, 0.49, 2])[:, None]
     changed[4, 50:, 2] = 0.09
     assert fired(thresholds, changed).any(1).tolist() == [False, False, False, True, True]
+
+
+@pytest.mark.parametrize(("worst", "blamed"), [(9, "camera.post_least"), (99, "camera.post_worst")])
+def test_the_whole_picture_is_blamed_only_if_it_is_off_all_over(worst, blamed):
+    names, rng = ("camera.post_least", "camera.post_worst"), np.random.default_rng(15)
+    nominal = rng.random((40, 10, 2)) * [0.01, 2]
+    thresholds = fit_thresholds(nominal, Budget(0.1), floors=score_floors(names))
+    rule, scores = Calibrated(names, names, thresholds), np.array([5, worst])
+    both_fired = np.full(rule.memory_size, 1e3) * np.resize([1e3, 1], rule.memory_size)
+    assert rule.blame(both_fired, scores, 7).channel == blamed

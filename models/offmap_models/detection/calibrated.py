@@ -11,6 +11,9 @@ from offmap_models.detection.cusum import Recursion
 from offmap_models.detection.surprise import Signals
 from offmap_models.detection.thresholds import Thresholds
 
+# Noise raises all patches about alike. One strange object raises its own far more than the others.
+_EVEN_RATIO = 10
+
 
 class Calibrated:
     """A few running sums for each channel, and one threshold for the largest."""
@@ -43,7 +46,7 @@ class Calibrated:
 
     def blame(self, memory: Array, scores: Array, row: int) -> Blame:
         weighted = memory * self._weights
-        culprit = self._culprit(weighted)
+        culprit = self._culprit(weighted, scores)
         which, channel = divmod(culprit, len(self._channels))
         kind, name = self._thresholds.sums[which], self._channels[channel]
         figures = f"(cusum {weighted.max():.1f}, threshold {self._thresholds.threshold:.1f})"
@@ -59,10 +62,13 @@ class Calibrated:
         size = f"{value / usual:.1f}x" if 0 < usual > value / 1000 else "far above"
         return Blame(name, f"is {value:.3g}, {size} its nominal high of {usual:.3g} {figures}")
 
-    def _culprit(self, weighted: Array) -> int:
-        """The largest sum, unless a patch that the model cannot draw has fired too and may have spoilt a prediction."""
+    def _culprit(self, weighted: Array, scores: Array) -> int:
+        """The largest sum, unless that may be a side effect of a patch that the model cannot draw."""
         largest, undrawable = int(weighted.argmax()), np.where(self._undrawable, weighted, 0)
-        name = self._channels[largest % len(self._channels)]
-        is_models_prediction = ".post_" not in name and ".linear_" not in name
-        spoilt = is_models_prediction and undrawable.max() > self._thresholds.threshold
-        return int(undrawable.argmax()) if spoilt else largest
+        name, values = self._channels[largest % len(self._channels)], scores[self._columns]
+        if name.endswith(".post_least"):
+            worst = values[self._channels.index(name.removesuffix("least") + "worst")]
+            side_effect = worst > _EVEN_RATIO * values[self._channels.index(name)]
+        else:
+            side_effect = ".post_" not in name and ".linear_" not in name
+        return int(undrawable.argmax()) if side_effect and undrawable.max() > self._thresholds.threshold else largest
