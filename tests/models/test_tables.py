@@ -150,6 +150,17 @@ def test_later_files_follow_the_first_files_columns(tmp_path, caplog):
     assert "hold no numbers: 'mode', 'day'" in caplog.text
 
 
+def test_columns_that_can_only_go_by_their_order_are_named_aloud(tmp_path, caplog):
+    unnamed, swapped = Spaces({"state": Key("vector", (2,))}, SPACES.actions), rearranged(0, 1, 3, 2, 4, 5)
+    assert read(saved(tmp_path, swapped)) == EXPECTED
+    assert read(saved(tmp_path, swapped), unnamed, observation_columns=("x", "speed")) == EXPECTED
+    assert read(saved(tmp_path, swapped.replace("speed,x", "x_1,x_0")), unnamed) == EXPECTED
+    assert not caplog.messages
+    assert read(saved(tmp_path, swapped), unnamed) != EXPECTED
+    [warning] = caplog.messages
+    assert "(speed, x)" in warning and "--observation-columns" in warning
+
+
 def test_numbered_columns_go_by_number(tmp_path):
     names = sorted(f"{stem}_{index}" for stem in ("obs", "h") for index in range(12))
     row = ",".join(name.partition("_")[2] for name in names) + ",0\n"

@@ -174,10 +174,14 @@ def _in_order(columns: list[str], wanted: Sequence[str] | None) -> list[str]:
 
 def _numbered(names: list[str]) -> list[str]:
     """Columns of one stem go by their numbers, because sorted names put x_10 before x_2."""
+    return sorted(names, key=numbers.__getitem__) if (numbers := column_numbers(names)) else names
+
+
+def column_numbers(names: Sequence[str]) -> dict[str, int]:
+    """Each name's number, if all are one stem with a number."""
     parts = {name: match for name in names if (match := _INDEXED.fullmatch(plain(name)))}
-    if len(parts) < len(names) or len({match[1] for match in parts.values()}) > 1:
-        return names
-    return sorted(names, key=lambda name: int(parts[name][2]))
+    one_stem = len(parts) == len(names) and len({match[1] for match in parts.values()}) == 1
+    return {name: int(match[2]) for name, match in parts.items()} if one_stem else {}
 
 
 def _listing(names: Sequence[str]) -> str:

@@ -19,7 +19,7 @@ from offmap_models.readers.episode import Column, Episode, Rows, blamed
 from offmap_models.readers.layout import LogLayout
 from offmap_models.readers.spool import Spool, Ticket
 from offmap_models.readers.table_boundaries import Boundaries
-from offmap_models.readers.table_columns import Expected, Roles, action_columns, choose_roles
+from offmap_models.readers.table_columns import Expected, Roles, action_columns, choose_roles, column_numbers
 from offmap_models.readers.table_files import Batch, batches, connect
 from offmap_models.readers.table_numbers import Numbers
 
@@ -50,7 +50,22 @@ def read_tables(paths: Sequence[Path], layout: LogLayout, spaces: Spaces | None)
             if not expected.keys:
                 first = episodes[0]
                 expected = Expected({key: first.feature_names.get(key) for key in first.keys}, first.action_names)
+    if spaces:
+        _warn_of_guessed_orders(episodes, layout, spaces)
     return episodes
+
+
+def _warn_of_guessed_orders(episodes: list[Episode], layout: LogLayout, spaces: Spaces) -> None:
+    """A model that was not trained on a table has no names to match columns by."""
+    orders = list[tuple[str, tuple[str, ...]]]()
+    if not layout.observation_columns and not any(key.names for key in spaces.observations.values()):
+        orders += [("observation", names) for episode in episodes for names in episode.feature_names.values()]
+    if not layout.action_columns and not spaces.actions.names:
+        orders += [("action", episode.action_names or ()) for episode in episodes]
+    for part, names in dict.fromkeys(orders):
+        if len(names) > 1 and not column_numbers(names):
+            message = "the model does not name its %s columns, so they are taken in the file's order (%.200s): %s"
+            logger.warning(message, part, ", ".join(names), f"if that is not the model's, use --{part}-columns")
 
 
 def _aligned(episodes: list[Episode], layout: LogLayout) -> list[Episode]:
