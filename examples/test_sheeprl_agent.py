@@ -27,8 +27,8 @@ def test_a_sheeprl_agent_sends_its_own_h_and_is_halted(tmp_path, monkeypatch):
     monkeypatch.setenv("OFFMAP_CACHE", str(tmp_path / "cache"))
     model, logs = tmp_path / "pendulum", tmp_path / "logs"
     call(offmap, "import", RUN, "--out", model)
-    call(main, "record", RUN, "--out", logs, "--episodes", 70)
-    call(offmap, "calibrate", model, logs, "--out", model, "--false-halt-rate", 0.02)
+    call(main, "record", RUN, "--out", logs)
+    call(offmap, "calibrate", model, logs, "--out", model)
     assert set(Model.open(model).calibrations) == {"model", "agent"}
     with Service(model, folder=tmp_path / "service") as service:
         acting = ("act", RUN, "--url", service.url, "--timeout", 30)
