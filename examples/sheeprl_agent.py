@@ -83,7 +83,7 @@ def act(run: Path, url: str, gravity: float, timeout: float) -> None:
         click.echo(f"halted at step {verdict.step}: {verdict.cause}")
 
     with offmap.Monitored(pendulum, url, agent="pendulum", h=agent.see, on_halt=stop, timeout=timeout) as env:
-        env.reset(seed=1_000_000)
+        env.reset(seed=1_000_001)
         for step in range(1, STEPS + 1):
             pendulum.unwrapped.g = gravity if step >= ONSET else 10.0
             if env.step(agent.torque)[-1]["offmap"]["halted"]:
