@@ -34,7 +34,6 @@ METHODS = {
     "ewc+rehearsal": [],
     "ewc": ["--rehearsal", "0"],
     "rehearsal": ["--ewc", "0"],
-    "brief": ["--updates", "300", "--learning-rate", "0.001", "--ewc", "5"],
     "naive": ["--ewc", "0", "--rehearsal", "0"],
 }
 

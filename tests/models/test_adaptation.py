@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from dataclasses import replace
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -14,6 +15,7 @@ from offmap.errors import InputError
 from offmap_models.adaptation import planning, tuning
 from offmap_models.adaptation.adapt import recalibrate
 from offmap_models.adaptation.consolidation import consolidated_loss, fisher_information
+from offmap_models.adaptation.hard_cases import HardCases
 from offmap_models.adaptation.regimes import share_out
 from offmap_models.calibration import calibrate_source
 from offmap_models.detection.budget import Budget
@@ -194,3 +196,18 @@ def test_an_imported_dreamer_is_adapted(cli, shared_data, tmp_path):
     before, after = (json.loads(result.out)["models"][name]["new"] for name in ("before", "after"))
     assert (before["false_halts"], Model.open(tmp_path / "child").family) == (None, "dreamer")
     assert after["kl"] != before["kl"]
+
+
+def test_half_of_each_batch_dwells_on_the_worst_rows_until_they_are_learned():
+    source = SimpleNamespace(sample=lambda rng, batch, length: rng.integers(200, size=(batch, length)))
+    unlearned = [7]
+    cases, rng = HardCases(source, lambda rows: np.isin(rows, unlearned).astype(float)), np.random.default_rng(0)
+
+    def share_with(row):
+        batches = np.array([cases.sample(rng, 16, 12) for _ in range(400)])
+        assert batches.shape == (400, 16, 12)
+        return (batches[200:] == row).any(-1).mean()
+
+    assert share_with(7) == pytest.approx(0.5 + 0.5 * (1 - (199 / 200) ** 12), abs=0.03)
+    unlearned[0] = 8
+    assert share_with(7) < 0.15

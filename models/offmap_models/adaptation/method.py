@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Method:
-    """`ewc` is the penalty's strength, and `rehearsal` the old regime's share of each batch. Both 0 is naive."""
+    """`ewc` is the penalty's strength, and `rehearsal` the old regime's share of the sequences drawn. Both 0 is naive."""
 
-    ewc: float = 1.0
+    ewc: float = 10.0
     rehearsal: float = 0.5
-    learning_rate: float = 1.5e-3
+    learning_rate: float = 3e-3
     seed: int = 0

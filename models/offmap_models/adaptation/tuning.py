@@ -15,6 +15,7 @@ import torch
 from offmap.errors import InputError
 from offmap.spaces import Array
 from offmap_models.adaptation.consolidation import consolidated_loss, fisher_information
+from offmap_models.adaptation.hard_cases import HardCases
 from offmap_models.adaptation.method import Method
 from offmap_models.adaptation.regimes import Regime
 from offmap_models.model import TRAINED_ON, Model, create_model
@@ -62,13 +63,15 @@ class Tuner:
     def tune(self, method: Method, effort: Effort, folder: Path, name: str) -> Model:
         """Train in the scratch `folder`, resuming its checkpoint, and leave an uncalibrated model `name` inside it."""
         folder.mkdir(exist_ok=True)
-        learner = self._learner(method)
+        world = load_rssm(self.parent)
+        learner = self._learner(world, method)
         identities = [sorted(episode.identity for episode in regime.training) for regime in self.regimes.values()]
         run = hashlib.sha256(msgspec.json.encode([self.parent.digest, identities, method])).hexdigest()
         progress = resume(folder / CHECKPOINT, learner, run)
         if progress.updates:
             logger.warning("resuming after update %d", progress.updates)
-        rows = _Mixture(self.buffers["old"], self.buffers["new"], method.rehearsal)
+        mixture = _Mixture(self.buffers["old"], self.buffers["new"], method.rehearsal)
+        rows = HardCases(mixture, lambda batch: world.reconstruction_errors(learner.sequences(batch)).cpu().numpy())
         preset = replace(_BATCHES, learning_rate=method.learning_rate)
         fit(learner, rows, preset, effort, progress, folder / CHECKPOINT, method.seed)
         origin = {"parent": self.parent.name, "parent_digest": self.parent.digest, **asdict(method)}
@@ -77,10 +80,9 @@ class Tuner:
         notes = {TRAINED_ON: "\n".join(seen) + "\n", TRAINING_LOG: training_log(progress)}
         place, config = folder / "models" / name, self.parent.description.config
         shutil.rmtree(place.parent, ignore_errors=True)
-        return create_model(place, learner.world, self.parent.family, config, origin=origin, notes=notes)
+        return create_model(place, world, self.parent.family, config, origin=origin, notes=notes)
 
-    def _learner(self, method: Method) -> Learner:
-        world = load_rssm(self.parent)
+    def _learner(self, world: LatentModel, method: Method) -> Learner:
         plain = Learner(world, self.device, weight_decay=0, soap=True)
         if not method.ewc:
             return plain

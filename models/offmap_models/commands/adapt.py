@@ -47,7 +47,7 @@ class _UpTo(click.FloatRange):
 )
 @options.out_option
 @click.option("--ewc", type=_UpTo(1e9), default=Method.ewc, help="How firmly the old regime's weights are held.")
-@click.option("--rehearsal", type=_UpTo(0.9), default=Method.rehearsal, help="The old episodes' share of each batch.")
+@click.option("--rehearsal", type=_UpTo(0.9), default=Method.rehearsal, help="The old episodes' share of the data.")
 @click.option("--learning-rate", type=options.Positive(), default=Method.learning_rate, help="At its peak.")
 @click.option(
     "--updates",

@@ -141,16 +141,26 @@ class LatentModel(TrainableWorldModel):
     def fit_scales(self, observation: Mapping[str, Tensor]) -> None:
         self.coders.fit_scales(observation)
 
-    def loss(self, sequences: Sequences) -> tuple[Tensor, dict[str, Tensor]]:
+    def _reconstruct(self, sequences: Sequences) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Each row's embedding, state, posterior and reconstruction error, with batch and time as one axis."""
         rows = self.coders.prepare({name: value.flatten(0, 1) for name, value in sequences.observation.items()})
         embedding = self.post_from_embedding(self.coders.encode(rows))
         observed = self.observe(embedding.unflatten(0, sequences.first.shape), sequences.action, sequences.first)
         state, post = (tensor.flatten(0, 1) for tensor in observed)
+        return embedding, state, post, self.coders.error(state, rows)
+
+    @torch.no_grad()
+    def reconstruction_errors(self, sequences: Sequences) -> Tensor:
+        """[batch, time]."""
+        return self._reconstruct(sequences)[-1].reshape(sequences.first.shape)
+
+    def loss(self, sequences: Sequences) -> tuple[Tensor, dict[str, Tensor]]:
+        embedding, state, post, errors = self._reconstruct(sequences)
         prior = self.prior(state[:, : self.config.deter])
         balance = self.config.kl_balance
         surprises = balance * kl(post.detach(), prior) + (1 - balance) * kl(post, prior.detach())
         penalty = surprises.clamp(min=self.config.free_nats) if self.config.free_nats else surprises
-        reconstruction = self.coders.error(state, rows).mean()
+        reconstruction = errors.mean()
         reward = 0.5 * (self.reward_head(state)[:, 0] - sequences.reward.flatten().tanh()).square().mean()
         discount = binary_cross_entropy_with_logits(self.discount_head(state)[:, 0], 1 - sequences.terminal.flatten())
         with torch.no_grad():
