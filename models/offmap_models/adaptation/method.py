@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Method:
-    """`ewc` is the penalty's strength, and `rehearsal` the old regime's share of the sequences drawn. Both 0 is naive."""
+    """`ewc` is the penalty's strength, and `rehearsal` the old regime's share of the data. Both 0 is naive."""
 
     ewc: float = 10.0
     rehearsal: float = 0.5
