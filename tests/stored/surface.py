@@ -47,7 +47,10 @@ def _commands(group, path):
     context = click.Context(group)
     for name in group.list_commands(context):
         each, called = group.get_command(context, name), f"{path} {name}"
-        yield f"{called} needs only ({', '.join(part.opts[0] for part in each.params if part.required)})"
+        needed = [
+            part.opts[0] if isinstance(part, click.Option) else "ARGUMENT" for part in each.params if part.required
+        ]
+        yield f"{called} needs only ({', '.join(sorted(needed))})"
         for option in (part for part in each.params if isinstance(part, click.Option)):
             yield from (f"{called} {flag}" for flag in option.opts + option.secondary_opts)
             yield from (f"{called} {option.opts[0]} {choice}" for choice in getattr(option.type, "choices", ()))
