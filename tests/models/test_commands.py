@@ -253,3 +253,11 @@ def test_no_summary_in_a_list_of_commands_is_cut_short(cli, group, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
     listed = cli(*group, "--help").out.partition("Commands:\n")[2].splitlines()
     assert len(listed) >= 3 and all(line.endswith(".") and "..." not in line for line in listed)
+
+
+@pytest.mark.parametrize(("limit", "warnings"), [([], 2), (["--max-steps", 20], 0)])
+def test_recording_warns_of_an_episode_that_may_never_end(cli, tmp_path, monkeypatch, limit, warnings):
+    monkeypatch.setattr("offmap_models.commands.record._LONG_EPISODE", 10)
+    result = cli("record", "tests.toy:ToyEnv", "--episodes", 2, "--out", tmp_path, *limit)
+    assert "2 episodes, 40 steps" in result.out
+    assert result.err.count("use --max-steps") == warnings

@@ -78,6 +78,12 @@ def test_a_control_novelty_changes_nothing_before_its_onset_and_the_pixels_after
     assert onset <= changed
 
 
+def test_a_control_episode_ends_when_the_suites_own_does(nominal, monkeypatch):
+    env = nominal("cartpole")
+    monkeypatch.setattr(env, "_draw", lambda: np.zeros((64, 64, 3), np.uint8))
+    assert len(list(play(env, make_policy("random", env, 0), 0, 2000))) == 501
+
+
 class Rover(gym.Env):
     """A camera, a nested vector and a word. Its observation shows the last action."""
 

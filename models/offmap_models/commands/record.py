@@ -1,7 +1,11 @@
+import logging
 import secrets
 from pathlib import Path
 
 import click
+
+logger = logging.getLogger(__name__)
+_LONG_EPISODE = 30_000
 
 
 @click.command()
@@ -26,6 +30,11 @@ def record(env_name: str, policy: str, episodes: int, out: Path, max_steps: int 
     policy_seed, *episode_seeds = sequence.generate_state(episodes + 1).tolist()
     env = make_env(env_name)
     act = make_policy(policy, env, policy_seed)
+    steps = 0
     with Recorded(env, out) as recorded:
-        rows = sum(1 for seed in tracked(episode_seeds, "recording") for _ in play(recorded, act, seed, max_steps))
-    click.echo(f"recorded {episodes} episodes, {rows - episodes} steps, in {out}")
+        for episode_seed in tracked(episode_seeds, "recording"):
+            for row, _ in enumerate(play(recorded, act, episode_seed, max_steps)):
+                if row == _LONG_EPISODE and max_steps is None:
+                    logger.warning("an episode has lasted %d steps: if %s never ends, use --max-steps", row, env_name)
+            steps += row
+    click.echo(f"recorded {episodes} episodes, {steps} steps, in {out}")

@@ -27,6 +27,8 @@ from dm_control.suite import common
 
 _SIDE = 64
 _ACTION_REPEAT = 2
+# The suite's own limit is 1,000 of its steps.
+_EPISODE_STEPS = 1000 // _ACTION_REPEAT
 _LATE_ONSET = 30
 _TASKS = {"cartpole": "balance", "walker": "walk", "quadruped": "run", "humanoid": "stand"}
 _CAMERAS = {"quadruped": 2}
@@ -153,7 +155,7 @@ class Control(gym.Env[Array, Array]):
             # MuJoCo resets a simulation that has diverged. That jump would be a free catch, so the episode ends.
             return self._image, 0.0, False, True, info
         reward = _ACTION_REPEAT * float(self._env.task.get_reward(self.physics))
-        return self._draw(), reward, False, False, info
+        return self._draw(), reward, False, self._row >= _EPISODE_STEPS, info
 
     def _draw(self) -> Array:
         self._image: Array = np.array(self._cameras[id(self.physics)].render())
