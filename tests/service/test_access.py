@@ -15,6 +15,7 @@ from websockets.sync.client import connect
 
 import offmap
 from offmap import wire
+from offmap_service.settings import Settings
 from tests.agents import PATIENT, episode, feed, post_step
 from tests.servers import Service, copy_model, wait_for
 
@@ -124,7 +125,6 @@ def test_other_sites_pages_are_kept_out(service):
 @pytest.mark.parametrize(
     ("flags", "said"),
     [
-        (["--host", "0.0.0.0"], "lets other machines in"),
         (["--agent-token", "s3cret"], "set both"),
         (["--agent-token", "s3cret", "--operator-token", "s3cret"], "different values"),
         (["--port", 70000], "--port (OFFMAP_PORT)"),
@@ -139,6 +139,12 @@ def test_other_sites_pages_are_kept_out(service):
 def test_bad_settings_get_one_line(cli, toy, tmp_path, flags, said):
     result = cli("serve", toy.model, "--port", 0, "--store", tmp_path / "halts.db", *flags)
     assert result.status == 2 and said in result.err and result.err.count("\n") == 1 and "s3cret" not in result.err
+
+
+def test_an_address_beyond_loopback_needs_tokens():
+    """On the settings alone, so that a broken check opens no port."""
+    with pytest.raises(offmap.InputError, match="lets other machines in"):
+        Settings.read(host="0.0.0.0")
 
 
 def test_a_taken_port_and_a_truncated_model(cli, toy, tmp_path):

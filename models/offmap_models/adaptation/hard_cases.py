@@ -1,7 +1,7 @@
 """Dwelling on what the model still draws worst.
 
 The halting rule's limits are set by the worst nominal steps. After a short fine-tuning those are the rare views of the
-new regime, which even sampling shows too seldom to learn.
+new regime, which uniform sampling shows too seldom to learn.
 """
 
 from collections.abc import Callable
