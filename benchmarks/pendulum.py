@@ -19,6 +19,7 @@ from offmap_models.model import Model
 from offmap_models.readers import find_episodes
 from offmap_models.readers.episode import Episode
 from offmap_models.replay import replay_with
+from offmap_models.scoring.patches import score_floors
 
 FOLDS = 4
 BUDGET = Budget(DEFAULT_RATE)
@@ -31,7 +32,8 @@ def judges(model: Model, episodes: Sequence[Episode]) -> dict[str, Judge]:
     channels = tuple(name for name in full.channels if name != "features.linear_worst")
     results = replay_with(judge, episodes, explain=False)
     values = [np.column_stack([result.scores[name] for name in channels]) for result in results]
-    reduced = replace(full, channels=channels, thresholds=fit_thresholds(values, BUDGET))
+    thresholds = fit_thresholds(values, BUDGET, floors=score_floors(channels))
+    reduced = replace(full, channels=channels, thresholds=thresholds)
     return {"with": judge, "without": Judge(replace(model, calibrations={"model": reduced}))}
 
 
