@@ -17,16 +17,18 @@ import gymnasium as gym
 import numpy as np
 
 from offmap.cli import offmap
-from offmap.recorder import Recorded
+from offmap.envs.recorder import Recorded
 from offmap.spaces import Array
 from offmap_models.adaptation.measures import feature_spreads, measure
 from offmap_models.adaptation.report import REPORT
-from offmap_models.judge import Judge
+from offmap_models.drills.playing import Env, play
+from offmap_models.drills.trials import delays, first_halts, trial
 from offmap_models.lab import doorkey
-from offmap_models.lab.catalog import Env, make_policy, play
-from offmap_models.lab.drill import delays, first_halts, trial
-from offmap_models.model import Model
-from offmap_models.readers import find_episodes
+from offmap_models.lab.catalog import make_policy
+from offmap_models.loading.open_model import open_model
+from offmap_models.logs.formats import find_episodes
+from offmap_models.monitoring.detector import Detector
+from offmap_models.storage.model_folder import Model
 
 RESULTS = Path(__file__).parent / "results" / "adaptation.json"
 RECORDED, FRESH, NOVEL = 1500, 500, 200
@@ -108,11 +110,11 @@ def recorded(task: Task, novelty: str | None, episodes: int, seed: int, folder: 
 
 def parent_of(name: str, work: Path) -> Model:
     if name == "doorkey":
-        return Model.open(name)
+        return open_model(name)
     if not (work / "parent").exists():
         run("record", "Pendulum-v1", "--max-steps", 100, "--seed", 0, "--out", work / "train")
         run("train", work / "train", "--updates", 1500, "--out", work / "parent")
-    return Model.open(work / "parent")
+    return open_model(work / "parent")
 
 
 def incidents(task: Task, novelty: str, model: Model) -> list:
@@ -142,17 +144,19 @@ def main(name: str, work: Path, methods: tuple[str, ...]) -> None:
             started = time.monotonic()
             run("adapt", parent.folder, new, "--keep", old, "--out", folder, *flags)
             (work / f"{method}.seconds").write_text(f"{time.monotonic() - started:.0f}")
-        judge = Judge(Model.open(folder))
-        figures = work / f"{judge.digest[:16]}.json"
+        detector = Detector(open_model(folder))
+        figures = work / f"{detector.digest[:16]}.json"
         if not figures.exists():
-            figures.write_text(json.dumps(evaluate(judge, fresh, others, task.window)))
+            figures.write_text(json.dumps(evaluate(detector, fresh, others, task.window)))
         publish(name, parent, method, json.loads(figures.read_text()), folder / REPORT)
 
 
-def evaluate(judge: Judge, fresh: dict, others: dict, window: int) -> dict:
-    spreads = feature_spreads(fresh["old"], judge.model.spaces)
-    caught = {name: len(delays(each, first_halts(judge, each), window)) / NOVEL for name, each in others.items()}
-    return {regime: vars(measure(judge, episodes, spreads)) for regime, episodes in fresh.items()} | {"caught": caught}
+def evaluate(detector: Detector, fresh: dict, others: dict, window: int) -> dict:
+    spreads = feature_spreads(fresh["old"], detector.model.spaces)
+    caught = {name: len(delays(each, first_halts(detector, each), window)) / NOVEL for name, each in others.items()}
+    return {regime: vars(measure(detector, episodes, spreads)) for regime, episodes in fresh.items()} | {
+        "caught": caught
+    }
 
 
 def publish(name: str, parent: Model, method: str, row: dict, report: Path) -> None:

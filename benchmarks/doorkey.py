@@ -5,11 +5,12 @@ from statistics import fmean
 
 import click
 
-from offmap_models.judge import Judge
+from offmap_models.drills.trials import Trial, delays, first_halts, trial
 from offmap_models.lab import doorkey
 from offmap_models.lab.catalog import make_policy
-from offmap_models.lab.drill import Trial, delays, first_halts, trial
-from offmap_models.model import Model
+from offmap_models.loading.open_model import open_model
+from offmap_models.monitoring.detector import Detector
+from offmap_models.storage.model_folder import Model
 
 WINDOW = 15
 
@@ -28,13 +29,13 @@ def trials(model: Model, novelty: str | None, policy: str, episodes: int, seed: 
 @click.option("--rule")
 @click.option("--seed", default=1_000_000)
 def main(model_name: str, policy: str, rule: str | None, seed: int) -> None:
-    model = Model.open(model_name)
-    judge = Judge(model, rule=rule)
-    halts = list(first_halts(judge, trials(model, None, policy, 1000, seed)))
+    model = open_model(model_name)
+    detector = Detector(model, rule=rule)
+    halts = list(first_halts(detector, trials(model, None, policy, 1000, seed)))
     click.echo(f"nominal     {sum(halt is not None for halt in halts)} of {len(halts)} halted")
     for novelty in doorkey.NOVELTIES:
         novel = trials(model, novelty, policy, 300, seed)
-        caught = delays(novel, first_halts(judge, novel), WINDOW)
+        caught = delays(novel, first_halts(detector, novel), WINDOW)
         delay = f"{fmean(caught):.2f}" if caught else "-"
         click.echo(f"{novelty:11} {len(caught) / len(novel):.1%} caught, mean delay {delay}")
 

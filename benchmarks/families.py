@@ -12,10 +12,10 @@ import torch
 
 from benchmarks.speed.scoring import flops, judge_call, microseconds
 from offmap.spaces import Actions, Key, Spaces
-from offmap_models import worlds
-from offmap_models.judge import Judge
 from offmap_models.lab.benchmark.report import table
-from offmap_models.model import create_model
+from offmap_models.monitoring.detector import Detector
+from offmap_models.storage.model_folder import create_model
+from offmap_models.worlds import families
 
 SPACES = Spaces({"image": Key("image", (64, 64, 3))}, Actions("discrete", (0,), (2,)))
 ARCHS = ("small", "medium", "paper", "transformer", "transformer-paper", "diffusion", "diffusion-paper")
@@ -26,21 +26,21 @@ _MOST_BATCHED_MFLOP = 1000
 
 
 def cost(arch: str, scratch: Path) -> list[str]:
-    preset = worlds.PRESETS[arch]
-    world = worlds.build(preset.family, SPACES, preset.config)
-    judge = Judge(create_model(scratch / arch, world, preset.family, preset.config, origin={}))
+    preset = families.PRESETS[arch]
+    world = families.build(preset.family, SPACES, preset.config)
+    detector = Detector(create_model(scratch / arch, world, preset.family, preset.config, origin={}))
     steps = np.zeros(_BATCH, SPACES.dtype())
     steps["observation"]["image"] = np.random.default_rng(0).integers(256, size=(_BATCH, 64, 64, 3))
     arithmetic = flops(world) / 1e6
     batches = (1, _BATCH) if arithmetic < _MOST_BATCHED_MFLOP else (1,)
-    times = microseconds({str(batch): judge_call(judge, steps, batch) for batch in batches}, _SECONDS)
+    times = microseconds({str(batch): judge_call(detector, steps, batch) for batch in batches}, _SECONDS)
     return [
         arch,
         f"{sum(weight.numel() for weight in world.parameters()) / 1e6:.1f}M",
-        f"{judge.initial_state().nbytes / 1e3:,.0f} kB",
+        f"{detector.initial_state().nbytes / 1e3:,.0f} kB",
         f"{arithmetic:,.0f}",
         *(f"{times[str(batch)] / batch / 1e3:.2f}" if batch in batches else "-" for batch in (1, _BATCH)),
-        judge.scorer.engine.name,
+        detector.scorer.engine.name,
     ]
 
 

@@ -15,8 +15,8 @@ from websockets.exceptions import WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
 from benchmarks.speed import load, subjects
-from offmap import wire
-from offmap.halt import new_id
+from offmap.protocol import messages
+from offmap.protocol.halt import new_id
 from offmap.spaces import Steps
 from tests.servers import Service
 
@@ -28,7 +28,7 @@ def _stream(port: int) -> ClientConnection:
 
 
 def _hello(stream: ClientConnection) -> None:
-    stream.send(wire.encode(wire.Hello(wire.VERSION, new_id(), shadow=True)))
+    stream.send(messages.encode(messages.Hello(messages.VERSION, new_id(), shadow=True)))
     stream.recv()
 
 
@@ -44,8 +44,8 @@ def trickles_a_body(port: int, steps: Steps) -> None:
 def floods_without_reading(port: int, steps: Steps) -> None:
     with _stream(port) as stream:
         _hello(stream)
-        for message in itertools.cycle(wire.Step(row, "model", step.tobytes()) for row, step in enumerate(steps)):
-            stream.send(wire.encode(message))
+        for message in itertools.cycle(messages.Step(row, "model", step.tobytes()) for row, step in enumerate(steps)):
+            stream.send(messages.encode(message))
 
 
 def sends_largest_garbage(port: int, steps: Steps) -> None:

@@ -9,36 +9,36 @@ from tempfile import TemporaryDirectory
 import click
 import numpy as np
 
-from offmap_models.calibration import calibrate_source
 from offmap_models.detection.budget import DEFAULT_RATE, Budget
 from offmap_models.detection.thresholds import fit_thresholds
-from offmap_models.importers import import_run
+from offmap_models.importers.runs import import_run
 from offmap_models.importers.settings import Flags
-from offmap_models.judge import Judge
-from offmap_models.model import Model
-from offmap_models.readers import find_episodes
-from offmap_models.readers.episode import Episode
-from offmap_models.replay import replay_with
-from offmap_models.scoring.patches import score_floors
+from offmap_models.logs.episode import Episode
+from offmap_models.logs.formats import find_episodes
+from offmap_models.monitoring.detector import Detector
+from offmap_models.monitoring.replay import replay_with
+from offmap_models.scores.patches import score_floors
+from offmap_models.storage.model_folder import Model
+from offmap_models.training.calibration import calibrate_source
 
 FOLDS = 4
 BUDGET = Budget(DEFAULT_RATE)
 
 
-def judges(model: Model, episodes: Sequence[Episode]) -> dict[str, Judge]:
+def detectors(model: Model, episodes: Sequence[Episode]) -> dict[str, Detector]:
     """The rule as `offmap calibrate` fits it, and the same rule fitted without one channel."""
     full = calibrate_source(model, episodes, BUDGET)
-    judge = Judge(replace(model, calibrations={"model": full}))
+    detector = Detector(replace(model, calibrations={"model": full}))
     channels = tuple(name for name in full.channels if name != "features.linear_worst")
-    results = replay_with(judge, episodes, explain=False)
+    results = replay_with(detector, episodes, explain=False)
     values = [np.column_stack([result.scores[name] for name in channels]) for result in results]
     thresholds = fit_thresholds(values, BUDGET, floors=score_floors(channels))
     reduced = replace(full, channels=channels, thresholds=thresholds)
-    return {"with": judge, "without": Judge(replace(model, calibrations={"model": reduced}))}
+    return {"with": detector, "without": Detector(replace(model, calibrations={"model": reduced}))}
 
 
-def halts(judge: Judge, episodes: Sequence[Episode]) -> list[int]:
-    return [step for result in replay_with(judge, episodes, explain=False) if (step := result.halt_step) is not None]
+def halts(detector: Detector, episodes: Sequence[Episode]) -> list[int]:
+    return [step for result in replay_with(detector, episodes, explain=False) if (step := result.halt_step) is not None]
 
 
 def false_halts(model: Model, nominal: Sequence[Episode]) -> dict[str, int]:
@@ -46,14 +46,14 @@ def false_halts(model: Model, nominal: Sequence[Episode]) -> dict[str, int]:
     counts = {"with": 0, "without": 0}
     for fold in range(FOLDS):
         others = [episode for index, episode in enumerate(nominal) if index % FOLDS != fold]
-        for name, judge in judges(model, others).items():
-            counts[name] += len(halts(judge, nominal[fold::FOLDS]))
+        for name, detector in detectors(model, others).items():
+            counts[name] += len(halts(detector, nominal[fold::FOLDS]))
     return counts
 
 
-def catches(judge: Judge, episodes: Sequence[Episode], onset: int) -> str:
+def catches(detector: Detector, episodes: Sequence[Episode], onset: int) -> str:
     """A halt before the onset is no catch."""
-    delays = [step - onset for step in halts(judge, episodes) if step >= onset]
+    delays = [step - onset for step in halts(detector, episodes) if step >= onset]
     return f"{len(delays)} of {len(episodes)}" + (f" ({fmean(delays):.1f})" if delays else "")
 
 
@@ -68,9 +68,9 @@ def main(run: Path, onset: int) -> None:
         click.echo("| Episodes halted (mean delay in steps) | With the linear residual | Without |\n|---|---|---|")
         cells = [f"{count} of {len(nominal)}" for count in false_halts(model, nominal).values()]
         click.echo(f"| nominal, held out | {' | '.join(cells)} |")
-        both = judges(model, nominal).values()
+        both = detectors(model, nominal).values()
         for folder in sorted((run / "novel").iterdir()):
-            cells = [catches(judge, find_episodes([folder]), onset) for judge in both]
+            cells = [catches(detector, find_episodes([folder]), onset) for detector in both]
             click.echo(f"| {folder.name} | {' | '.join(cells)} |")
 
 

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from examples.sheeprl_agent import ONSET, main
 from offmap.cli import offmap
-from offmap_models.model import Model
+from offmap_models.loading.open_model import open_model
 from tests.servers import Service
 
 RUN = Path(__file__).resolve().parents[2] / "shared/data/checkpoints/v3_pendulum"
@@ -29,7 +29,7 @@ def test_a_sheeprl_agent_sends_its_own_h_and_is_halted(tmp_path, monkeypatch):
     call(offmap, "import", RUN, "--out", model)
     call(main, "record", RUN, "--out", logs)
     call(offmap, "calibrate", model, logs, "--out", model)
-    assert set(Model.open(model).calibrations) == {"model", "agent"}
+    assert set(open_model(model).calibrations) == {"model", "agent"}
     with Service(model, folder=tmp_path / "service") as service:
         acting = ("act", RUN, "--url", service.url, "--timeout", 30)
         assert call(main, *acting) == "finished 40 steps\n"

@@ -157,16 +157,16 @@ class Service(Process):
 
 def copy_model(source, folder, threshold_times=None):
     """The same weights, so that no graph is exported again: uncalibrated, or with the threshold scaled."""
-    from offmap_models.judge import Judge
-    from offmap_models.model import Model
+    from offmap_models.loading.open_model import open_model
+    from offmap_models.monitoring.detector import Detector
 
     def scaled(calibration):
         threshold = calibration.thresholds.threshold * threshold_times
         return replace(calibration, thresholds=replace(calibration.thresholds, threshold=threshold))
 
-    model = Model.open(source)
+    model = open_model(source)
     calibrations = {name: scaled(each) for name, each in model.calibrations.items()} if threshold_times else {}
     copy = model.save(folder, calibrations)
     if not calibrations:
-        Judge(copy, "agent")  # Here torch is loaded already.
+        Detector(copy, "agent")  # Here torch is loaded already.
     return copy.folder

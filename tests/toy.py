@@ -5,15 +5,16 @@ from dataclasses import replace
 import gymnasium as gym
 import numpy as np
 
-from offmap.recorder import Recorded
-from offmap_models.calibration import calibrate
+from offmap.envs.recorder import Recorded
 from offmap_models.detection.budget import Budget
-from offmap_models.lab.catalog import make_policy, play
-from offmap_models.readers import find_episodes
+from offmap_models.drills.playing import play
+from offmap_models.lab.catalog import make_policy
+from offmap_models.logs.formats import find_episodes
+from offmap_models.training.calibration import calibrate
 from offmap_models.training.loop import Effort
 from offmap_models.training.spaces import infer_spaces
-from offmap_models.training.train import train
-from offmap_models.worlds import PRESETS
+from offmap_models.training.training import train
+from offmap_models.worlds.families import PRESETS
 
 TINY = replace(
     PRESETS["small"],

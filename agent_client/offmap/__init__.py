@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from offmap.errors import InputError, OffmapError
 
 if TYPE_CHECKING:
-    from offmap.aio import AsyncMonitor, connect_async
-    from offmap.monitor import Monitor, connect
-    from offmap.recorder import Recorded, Recorder
-    from offmap.vector import VectorMonitored
-    from offmap.verdict import Halted, Verdict
-    from offmap.wrapper import Monitored
+    from offmap.client.async_monitor import AsyncMonitor, connect_async
+    from offmap.client.monitor import Monitor, connect
+    from offmap.envs.recorder import Recorded, Recorder
+    from offmap.envs.vector import VectorMonitored
+    from offmap.envs.wrapper import Monitored
+    from offmap.protocol.verdict import Halted, Verdict
 
 __all__ = [
     "AsyncMonitor",
@@ -30,16 +30,16 @@ __all__ = [
 
 # Loaded on first use, so that the command and other importers do not wait for gymnasium or asyncio.
 _MODULES = {
-    "AsyncMonitor": "aio",
-    "Halted": "verdict",
-    "Monitor": "monitor",
-    "Monitored": "wrapper",
-    "Recorded": "recorder",
-    "Recorder": "recorder",
-    "VectorMonitored": "vector",
-    "Verdict": "verdict",
-    "connect": "monitor",
-    "connect_async": "aio",
+    "AsyncMonitor": "client.async_monitor",
+    "Halted": "protocol.verdict",
+    "Monitor": "client.monitor",
+    "Monitored": "envs.wrapper",
+    "Recorded": "envs.recorder",
+    "Recorder": "envs.recorder",
+    "VectorMonitored": "envs.vector",
+    "Verdict": "protocol.verdict",
+    "connect": "client.monitor",
+    "connect_async": "client.async_monitor",
 }
 
 

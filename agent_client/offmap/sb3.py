@@ -8,10 +8,10 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, iterate
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
 
-from offmap.address import DEFAULT_URL
+from offmap.client.address import DEFAULT_URL
+from offmap.envs.monitor_group import MonitorGroup, OnHalt, OwnState, Turn
+from offmap.envs.paused_envs import ForBaselinesPipe, ForEnv, Seats
 from offmap.spaces import Array
-from offmap.squad import OnHalt, OwnState, Squad, Turn
-from offmap.standins import ForBaselinesPipe, ForEnv, Seats
 
 __all__ = ["VecMonitored"]
 
@@ -33,7 +33,9 @@ class VecMonitored(VecEnvWrapper):
         **options: Any,
     ) -> None:
         super().__init__(venv)
-        self._squad = Squad(venv.num_envs, AutoresetMode.SAME_STEP, _seats(venv), url, agent, on_halt, h, options)
+        self._squad = MonitorGroup(
+            venv.num_envs, AutoresetMode.SAME_STEP, _seats(venv), url, agent, on_halt, h, options
+        )
         self._batched_space = batch_space(venv.observation_space, venv.num_envs)
         self._next_actions: Array = np.empty(0)
 

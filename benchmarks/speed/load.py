@@ -15,8 +15,8 @@ from websockets.client import ClientProtocol
 from websockets.frames import Frame, Opcode
 from websockets.uri import parse_uri
 
-from offmap import wire
-from offmap.halt import new_id
+from offmap.protocol import messages
+from offmap.protocol.halt import new_id
 from offmap.spaces import Steps
 
 HOST = "127.0.0.1"
@@ -80,7 +80,7 @@ class StreamAgent(Agent):
 
     @staticmethod
     def encode(steps: Steps) -> list[bytes]:
-        payloads = (wire.encode(wire.Step(row, "model", step.tobytes())) for row, step in enumerate(steps))
+        payloads = (messages.encode(messages.Step(row, "model", step.tobytes())) for row, step in enumerate(steps))
         return [Frame(Opcode.BINARY, cast(bytes, payload)).serialize(mask=True) for payload in payloads]
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -93,10 +93,12 @@ class StreamAgent(Agent):
         self._socket.receive_data(data)
         for event in self._socket.events_received():
             if not isinstance(event, Frame):
-                self._socket.send_text(str(wire.encode(wire.Hello(wire.VERSION, new_id(), shadow=True))).encode())
+                self._socket.send_text(
+                    str(messages.encode(messages.Hello(messages.VERSION, new_id(), shadow=True))).encode()
+                )
             elif event.opcode is Opcode.BINARY:
-                reply = wire.decode_from_service(bytes(event.data))
-                if not isinstance(reply, wire.Reply) or reply.halt:
+                reply = messages.decode_from_service(bytes(event.data))
+                if not isinstance(reply, messages.Reply) or reply.halt:
                     self.tally.errors.append(str(reply)[:200])
                 self.answered()
             elif event.opcode is Opcode.TEXT:

@@ -16,10 +16,10 @@ from pydantic import BaseModel
 from benchmarks.speed.load import HOST
 from benchmarks.speed.plain import PlainScorer
 from offmap.spaces import Array, Steps
-from offmap_models.judge import Judge, Judgement
-from offmap_models.model import Model
-from offmap_models.scoring.engines import open_engine
-from offmap_service import server
+from offmap_models.engines.selection import open_engine
+from offmap_models.loading.open_model import open_model
+from offmap_models.monitoring.detector import Decisions, Detector
+from offmap_service.server import run
 from offmap_service.settings import Settings
 
 
@@ -32,7 +32,7 @@ class _JsonStep(BaseModel):
 def serve_plain(model: str, port: int) -> None:
     """FastAPI, JSON and eager PyTorch."""
     torch.set_num_threads(1)
-    app, scorer = FastAPI(), PlainScorer(Model.open(model))
+    app, scorer = FastAPI(), PlainScorer(open_model(model))
 
     @app.post("/predict")
     def predict(step: _JsonStep) -> dict[str, float]:
@@ -50,21 +50,21 @@ class _Batched(litserve.LitAPI):
         self._model = model
 
     def setup(self, device: str) -> None:
-        model = Model.open(self._model)
+        model = open_model(self._model)
         torch.set_num_threads(1 if model.name == "doorkey" else 2)
-        self._judge = Judge(model, engine=open_engine(model, 0, fused=False))
+        self._judge = Detector(model, engine=open_engine(model, 0, fused=False))
         self._states: dict[str, Array] = {}
 
     def decode_request(self, request: dict[str, Any]) -> dict[str, Any]:
         return request
 
     def predict(self, requests: list[dict[str, Any]]) -> list[dict[str, float]]:
-        judge, agents = self._judge, [request["agent"] for request in requests]
-        steps = np.frombuffer(b"".join(base64.b64decode(request["step"]) for request in requests), judge.dtype)
-        states = np.stack([self._states.get(agent, judge.initial_state()) for agent in agents])
-        judged = judge.step(states, steps, np.array([request["row"] for request in requests]))
+        detector, agents = self._judge, [request["agent"] for request in requests]
+        steps = np.frombuffer(b"".join(base64.b64decode(request["step"]) for request in requests), detector.dtype)
+        states = np.stack([self._states.get(agent, detector.initial_state()) for agent in agents])
+        judged = detector.step(states, steps, np.array([request["row"] for request in requests]))
         self._states.update(zip(agents, judged.states, strict=True))
-        return [dict(zip(judge.names, scores, strict=True)) for scores in judged.scores.tolist()]
+        return [dict(zip(detector.names, scores, strict=True)) for scores in judged.scores.tolist()]
 
 
 def serve_litserve(model: str, port: int) -> None:
@@ -72,16 +72,16 @@ def serve_litserve(model: str, port: int) -> None:
     lit.run(host=HOST, port=port, log_level="error", generate_client_file=False, pretty_logs=False)
 
 
-class _Idle(Judge):
-    def step(self, states: Array, steps: Steps, rows: Array) -> Judgement:
+class _Idle(Detector):
+    def step(self, states: Array, steps: Steps, rows: Array) -> Decisions:
         no = np.zeros(len(rows), bool)
-        return Judgement(states, np.zeros((len(rows), len(self.names)), np.float32), np.zeros(len(rows)), no, no)
+        return Decisions(states, np.zeros((len(rows), len(self.names)), np.float32), np.zeros(len(rows)), no, no)
 
 
 def serve_empty(model: str, port: int) -> None:
     """offmap's own server, with a scorer that does nothing."""
     with TemporaryDirectory() as folder:
-        server.serve([model], Settings.read(port=port, store=str(Path(folder, "halts.db")), drain_seconds=0), _Idle)
+        run.serve([model], Settings.read(port=port, store=str(Path(folder, "halts.db")), drain_seconds=0), _Idle)
 
 
 if __name__ == "__main__":

@@ -7,19 +7,19 @@ from torch.distributions import OneHotCategorical, kl_divergence
 from torch.nn.functional import avg_pool2d, one_hot
 
 from offmap.spaces import Array
-from offmap_models.detection.calibrated import Calibrated
-from offmap_models.model import Model
+from offmap_models.detection.calibrated_rule import CalibratedRule
+from offmap_models.storage.model_folder import Model
 from offmap_models.worlds.rssm import RSSM
 
 
 class PlainScorer:
-    """The same weights, scores and rule as a `Judge`, for a model of one image and discrete actions."""
+    """The same weights, scores and rule as a `Detector`, for a model of one image and discrete actions."""
 
     def __init__(self, model: Model, device: str = "cpu") -> None:
         world, calibration = model.load().to(device), model.calibrations["model"]
         assert isinstance(world, RSSM)
         self._world, self._device, self._channels = world, device, calibration.channels
-        self._rule = Calibrated(self._channels, self._channels, calibration.thresholds)
+        self._rule = CalibratedRule(self._channels, self._channels, calibration.thresholds)
         self._scales = {name: torch.tensor(each, device=device) for name, each in calibration.patch_scales.items()}
         self._agents: dict[str, tuple[Tensor, Array, int]] = {}
 

@@ -12,16 +12,17 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.speed import subjects
 from benchmarks.speed.plain import PlainScorer
 from offmap.spaces import Steps
-from offmap_models import worlds
-from offmap_models.judge import Judge
+from offmap_models.engines.selection import open_engine
 from offmap_models.lab.benchmark.baselines import Sample
 from offmap_models.lab.benchmark.riqn import RIQN
-from offmap_models.model import Model
-from offmap_models.replay import replay_with
-from offmap_models.scoring.engines import open_engine
-from offmap_models.scoring.graph import ScoringGraph
+from offmap_models.loading.open_model import open_model
+from offmap_models.monitoring.detector import Detector
+from offmap_models.monitoring.replay import replay_with
+from offmap_models.scores.graph import ScoringGraph
+from offmap_models.storage.model_folder import Model
 from offmap_models.training.buffer import Buffer
 from offmap_models.training.learner import Learner
+from offmap_models.worlds import families
 from offmap_models.worlds.interface import TrainableWorldModel, WorldModel
 
 BATCH = 64
@@ -41,15 +42,15 @@ def microseconds(calls: dict[str, Callable[[], object]], seconds: float) -> dict
     return {name: 1e6 * median(values) for name, values in times.items()}
 
 
-def judge_call(judge: Judge, steps: Steps, batch: int, row: int = 0) -> Callable[[], None]:
+def judge_call(detector: Detector, steps: Steps, batch: int, row: int = 0) -> Callable[[], None]:
     """Each agent is at another place in the episode, and moves on with every call."""
     batches = [(np.arange(batch) + offset) % len(steps) for offset in range(len(steps))]
     feeds = [(steps[rows], rows + row * (rows > 0)) for rows in batches]
-    states, turn = np.tile(judge.initial_state(), (batch, 1)), 0
+    states, turn = np.tile(detector.initial_state(), (batch, 1)), 0
 
     def call() -> None:
         nonlocal states, turn
-        states, turn = judge.step(states, *feeds[turn]).states, (turn + 1) % len(feeds)
+        states, turn = detector.step(states, *feeds[turn]).states, (turn + 1) % len(feeds)
 
     return call
 
@@ -65,23 +66,23 @@ def plain_call(plain: PlainScorer, steps: Steps) -> Callable[[], dict[str, float
     return call
 
 
-def largest_disagreement(judge: Judge, plain: PlainScorer, steps: Steps) -> float:
+def largest_disagreement(detector: Detector, plain: PlainScorer, steps: Steps) -> float:
     """Over one episode: relative, or absolute below 1."""
-    states, call, gaps = judge.initial_state()[None], plain_call(plain, steps), []
+    states, call, gaps = detector.initial_state()[None], plain_call(plain, steps), []
     for row in range(len(steps)):
-        judged, expected = judge.step(states, steps[row : row + 1], np.array([row])), call()
+        judged, expected = detector.step(states, steps[row : row + 1], np.array([row])), call()
         states = judged.states
-        wanted = np.array([expected[name] for name in judge.names])
+        wanted = np.array([expected[name] for name in detector.names])
         gaps.append(np.abs(judged.scores[0] - wanted) / np.maximum(1, np.abs(wanted)))
     return float(np.max(gaps))
 
 
 def scorer(model: Model, scratch: Path, seconds: float, device: str = "cpu") -> dict[str, float]:
     torch.set_num_threads(1)
-    judge = Judge(model, engine=open_engine(model, 0, device, threads=1))
+    detector = Detector(model, engine=open_engine(model, 0, device, threads=1))
     steps = subjects.steps(scratch)
-    calls = {"plain": plain_call(PlainScorer(model, device), steps), "single": judge_call(judge, steps, 1)}
-    calls |= {"batched": judge_call(judge, steps, BATCH), "late": judge_call(judge, steps, 1, row=10**6)}
+    calls = {"plain": plain_call(PlainScorer(model, device), steps), "single": judge_call(detector, steps, 1)}
+    calls |= {"batched": judge_call(detector, steps, BATCH), "late": judge_call(detector, steps, 1, row=10**6)}
     times = microseconds(calls, seconds)
     return {
         "plain_us": times["plain"],
@@ -90,7 +91,7 @@ def scorer(model: Model, scratch: Path, seconds: float, device: str = "cpu") -> 
         "batched_us": times["batched"] / BATCH,
         "single_speedup": times["plain"] / times["single"],
         "batched_speedup": times["plain"] / times["batched"] * BATCH,
-        "disagreement_with_plain_on_cpu": largest_disagreement(judge, PlainScorer(model), steps),
+        "disagreement_with_plain_on_cpu": largest_disagreement(detector, PlainScorer(model), steps),
     }
 
 
@@ -117,7 +118,7 @@ def arithmetic(model: Model) -> dict[str, float]:
 def riqn_microseconds(scratch: Path) -> float:
     """A step of the novelty benchmark's RIQN, which takes a whole episode as one batch."""
     torch.set_num_threads(1)
-    spaces = Model.open("doorkey").spaces
+    spaces = open_model("doorkey").spaces
     steps = np.concatenate(list(subjects.episodes(scratch / "long", 96)[0].steps(spaces)))[:BATCH]
     sample = Sample([steps], spaces, torch.device("cpu"))
     riqn = RIQN(sample).requires_grad_(False)
@@ -126,29 +127,29 @@ def riqn_microseconds(scratch: Path) -> float:
 
 def replay_rate(model: Model, scratch: Path, count: int) -> float:
     """Steps a second, with reading and decompressing the files."""
-    judge, episodes = Judge(model), subjects.episodes(scratch / "long", 96)[:count]
+    detector, episodes = Detector(model), subjects.episodes(scratch / "long", 96)[:count]
     start = time.perf_counter()
-    rows = sum(len(result.fired) for result in replay_with(judge, episodes))
+    rows = sum(len(result.fired) for result in replay_with(detector, episodes))
     return rows / (time.perf_counter() - start)
 
 
 def rate_on_replayed_steps(model: Model, scratch: Path, count: int) -> float:
     """The batched scorer's, on the steps of `replay_rate`. A random policy's are decoded twice more often."""
-    judge, episodes = Judge(model), subjects.episodes(scratch / "long", 96)[:count]
+    detector, episodes = Detector(model), subjects.episodes(scratch / "long", 96)[:count]
     played = [np.concatenate(list(episode.steps(model.spaces))) for episode in episodes]
     whole = [steps for steps in played if len(steps) == max(map(len, played))][:BATCH]
-    rows, states = np.stack(whole, 1)[: 4 * count], np.tile(judge.initial_state(), (len(whole), 1))
+    rows, states = np.stack(whole, 1)[: 4 * count], np.tile(detector.initial_state(), (len(whole), 1))
     start = time.perf_counter()
     for row, steps in enumerate(rows):
-        states = judge.step(states, steps, np.full(len(steps), row)).states
+        states = detector.step(states, steps, np.full(len(steps), row)).states
     return rows.size / (time.perf_counter() - start)
 
 
 def training_rate(size: str, scratch: Path, seconds: float, device: str = "cpu") -> float:
     """Updates a second with the preset's batch, on two cores or the GPU."""
     torch.set_num_threads(2)
-    preset, spaces, rng = worlds.PRESETS[size], Model.open("doorkey").spaces, np.random.default_rng(0)
-    world = worlds.build(preset.family, spaces, preset.config)
+    preset, spaces, rng = families.PRESETS[size], open_model("doorkey").spaces, np.random.default_rng(0)
+    world = families.build(preset.family, spaces, preset.config)
     assert isinstance(world, TrainableWorldModel)
     learner = Learner(world, torch.device(device), preset.weight_decay, soap=preset.soap)
     with Buffer(subjects.short_episodes(scratch), spaces) as buffer:

@@ -14,7 +14,7 @@ import httpx
 import psutil
 
 from benchmarks.speed import load, subjects
-from offmap_models.model import Model
+from offmap_models.storage.model_folder import Model
 from tests.servers import free_port
 
 _CONTROL_HZ = 30

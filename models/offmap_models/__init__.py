@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from offmap_models.conformance import NonConformant, check_world_model
-    from offmap_models.local import LocalMonitor
+    from offmap_models.loading.conformance import NonConformant, check_world_model
+    from offmap_models.monitoring.local import LocalMonitor
     from offmap_models.worlds.interface import Prediction, WorldModel
 
 # Lazy, so that serving a cached graph never imports torch.
 _HOMES = {
-    "NonConformant": "conformance",
-    "check_world_model": "conformance",
-    "LocalMonitor": "local",
+    "NonConformant": "loading.conformance",
+    "check_world_model": "loading.conformance",
+    "LocalMonitor": "monitoring.local",
     "Prediction": "worlds.interface",
     "WorldModel": "worlds.interface",
 }

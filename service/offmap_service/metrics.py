@@ -2,14 +2,13 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
-from offmap.halt import Cause
-from offmap_models.agent import Outcome
-from offmap_service.batching import Job
+from offmap.protocol.halt import Cause
+from offmap_models.monitoring.agent_state import Outcome
 
 _SECONDS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.02, 0.033, 0.05, 0.1, 0.25, 0.5, 1, 2.5)
 _NATS = (0.01, 0.03, 0.1, 0.3, 1, 2, 5, 10, 20, 50, 100, 200)
@@ -50,12 +49,12 @@ class Metrics:
     def _counter(self, name: str, description: str, *labels: str) -> Counter:
         return Counter(f"offmap_{name}", description, labels, registry=self.registry)
 
-    def count_batch(self, jobs: list[Job], outcomes: list[Outcome]) -> None:
-        steps, kl = self._by_model[jobs[0].model]
-        steps.inc(len(jobs))
-        self._batch_size.observe(len(jobs))
-        self._batch_seconds.observe(time.perf_counter() - jobs[0].queued)
-        if "kl" in (names := jobs[0].position.judge.names):
+    def count_batch(self, model: str, names: Sequence[str], queued: float, outcomes: list[Outcome]) -> None:
+        steps, kl = self._by_model[model]
+        steps.inc(len(outcomes))
+        self._batch_size.observe(len(outcomes))
+        self._batch_seconds.observe(time.perf_counter() - queued)
+        if "kl" in names:
             column = names.index("kl")
             for outcome in outcomes:
                 if not outcome.invalid and math.isfinite(value := outcome.scores[column]):

@@ -7,16 +7,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from offmap import InputError, wire
-from offmap.halt import Halt
-from offmap.latch import Latch
+from offmap import InputError
+from offmap.client.latch import Latch
+from offmap.protocol import messages
+from offmap.protocol.halt import Halt
 
 counts = st.integers(0, 2**53)
 ids = st.from_regex(r"[0-9a-f]{16}", fullmatch=True)
 sources = st.sampled_from(["model", "agent"])
 times = st.floats(0, 1e11, allow_subnormal=False)
 excerpts = st.builds(
-    wire.Excerpt,
+    messages.Excerpt,
     sources,
     st.text(),
     counts,
@@ -27,29 +28,29 @@ excerpts = st.builds(
     st.lists(st.lists(st.floats(allow_nan=False, allow_subnormal=False), max_size=3), max_size=3),
 )
 messages = st.one_of(
-    st.builds(wire.Step, counts, sources, st.binary()),
-    st.builds(wire.Claim, ids, st.just("invalid"), st.text(), times),
-    st.builds(wire.Confirm, ids),
-    st.builds(wire.Restore, excerpts, counts),
-    st.builds(wire.Evidence, ids, excerpts),
+    st.builds(messages.Step, counts, sources, st.binary()),
+    st.builds(messages.Claim, ids, st.just("invalid"), st.text(), times),
+    st.builds(messages.Confirm, ids),
+    st.builds(messages.Restore, excerpts, counts),
+    st.builds(messages.Evidence, ids, excerpts),
 )
-DECODERS = (wire.decode_hello, wire.decode_from_agent, wire.decode_from_service)
+DECODERS = (messages.decode_hello, messages.decode_from_agent, messages.decode_from_service)
 
 
 @given(messages)
 def test_messages_survive_the_wire(message):
-    assert wire.decode_from_agent(wire.encode(message)) == message
+    assert messages.decode_from_agent(messages.encode(message)) == message
 
 
 @given(messages, st.data())
 def test_a_truncated_message_is_refused_and_a_damaged_one_raises_nothing_else(message, data):
-    frame = wire.encode(message)
+    frame = messages.encode(message)
     cut = data.draw(st.integers(0, len(frame) - 1))
     with pytest.raises(InputError):
-        wire.decode_from_agent(frame[:cut])
+        messages.decode_from_agent(frame[:cut])
     with suppress(InputError):
-        damaged = wire.decode_from_agent(frame[:cut] + data.draw(st.binary(max_size=4)) + frame[cut + 1 :])
-        assert isinstance(damaged, wire.FromAgent)
+        damaged = messages.decode_from_agent(frame[:cut] + data.draw(st.binary(max_size=4)) + frame[cut + 1 :])
+        assert isinstance(damaged, messages.FromAgent)
 
 
 @given(st.binary() | st.text())
@@ -67,12 +68,12 @@ def test_deep_nesting_is_refused(frame):
 
 
 def test_version_1_keeps_its_bytes_and_tolerates_appended_fields():
-    assert wire.encode(wire.Step(2, "model", b"ab")) == b"\x94\xa4step\x02\xa5model\xc4\x02ab"
+    assert messages.encode(messages.Step(2, "model", b"ab")) == b"\x94\xa4step\x02\xa5model\xc4\x02ab"
     longer = msgspec.msgpack.encode(["step", 2, "model", b"ab", "from a later release"])
-    assert wire.decode_from_agent(longer) == wire.Step(2, "model", b"ab")
+    assert messages.decode_from_agent(longer) == messages.Step(2, "model", b"ab")
 
 
-@pytest.mark.parametrize("decode", [wire.decode_hello, wire.decode_from_service])
+@pytest.mark.parametrize("decode", [messages.decode_hello, messages.decode_from_service])
 def test_a_newer_version_is_refused_by_name(decode):
     with pytest.raises(InputError, match="speaks protocol version 2, but this offmap speaks 1"):
         decode('{"type": "whatever it is then", "version": 2}')

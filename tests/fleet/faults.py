@@ -16,7 +16,7 @@ from pathlib import Path
 import click
 import httpx
 
-from offmap_service.stores import open_store
+from offmap_service.stores.opening import open_store
 from tests.agents import episode, post_step
 from tests.fleet.crew import Pulse, Worker
 from tests.fleet.topology import Cable, cluster, is_ready, single

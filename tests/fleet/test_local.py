@@ -6,7 +6,7 @@ import pytest
 
 import offmap
 from offmap_models import LocalMonitor
-from offmap_models.judge import Judge
+from offmap_models.monitoring.detector import Detector
 from tests.agents import PATIENT, episode, feed
 from tests.servers import wait_for
 
@@ -50,8 +50,8 @@ def test_shadow_spares_novelty_but_not_a_nan(toy):
 def test_a_stuck_scorer_halts_the_agent(toy, monkeypatch):
     freed = threading.Event()
     with LocalMonitor(toy.model, timeout=0.05) as monitor:
-        step = Judge.step
-        monkeypatch.setattr(Judge, "step", lambda *arguments: freed.wait() and step(*arguments))
+        step = Detector.step
+        monkeypatch.setattr(Detector, "step", lambda *arguments: freed.wait() and step(*arguments))
         verdict = feed(monitor, episode(0))[0]
         freed.set()
     assert verdict.cause == "unreachable" and "too slow" in verdict.reason

@@ -3,8 +3,8 @@
 import numpy as np
 
 from examples import robot_arm
-from offmap_models.judge import Judge
-from offmap_models.model import Model
+from offmap_models.loading.open_model import open_model
+from offmap_models.monitoring.detector import Detector
 from tests.servers import Service
 
 HEIGHT, SIZE = 48, (12, 16)
@@ -16,12 +16,12 @@ def test_from_demonstrations_through_shadow_to_a_halt(cli, tmp_path):
     trained = cli("train", demonstrations, "--image-size", "12x16", "--updates", 3, "--batch-size", 2, "--out", raw)
     assert trained.status == 0 and "uncalibrated" in trained.out
 
-    spaces, observation = Model.open(raw).spaces, robot_arm.Arm(0, HEIGHT).observe()
+    spaces, observation = open_model(raw).spaces, robot_arm.Arm(0, HEIGHT).observe()
     observation["top"] = np.random.default_rng(0).integers(0, 256, observation["top"].shape, np.uint8)
     assert spaces.pack(observation, None).tobytes() == spaces.pack(robot_arm.shrunk(observation, SIZE), None).tobytes()
 
     for source in ("model", "agent"):
-        Judge(Model.open(raw), source)  # Exports the graphs here, where torch is loaded already.
+        Detector(open_model(raw), source)  # Exports the graphs here, where torch is loaded already.
     with Service(raw, folder=tmp_path) as service:
         robot_arm.shadow(service.url, stream, steps=2100, height=HEIGHT, size=SIZE, timeout=30)
     assert len(list(stream.iterdir())) == 2

@@ -10,8 +10,8 @@ import pytest
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack
 
 from offmap.sb3 import VecMonitored
-from offmap_models.calibration import calibrate
 from offmap_models.detection.budget import Budget
+from offmap_models.training.calibration import calibrate
 from tests.agents import PATIENT
 from tests.fleet.topology import ROOT
 from tests.servers import Service

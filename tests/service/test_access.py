@@ -14,7 +14,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 import offmap
-from offmap import wire
+from offmap.protocol import messages
 from offmap_service.settings import Settings
 from tests.agents import PATIENT, episode, feed, post_step
 from tests.servers import Service, copy_model, wait_for
@@ -105,7 +105,7 @@ def test_limits_on_agents_and_messages(guarded, join):
     headers = {"Authorization": "Bearer agent-s3cret"}
     uri = f"ws{guarded.url[4:]}/v1/agents/big/stream"
     with connect(uri, ssl=guarded.tls, additional_headers=headers, proxy=None) as stream:
-        stream.send(wire.encode(wire.Hello(wire.VERSION, "test", "toy")))
+        stream.send(messages.encode(messages.Hello(messages.VERSION, "test", "toy")))
         stream.recv(30)
         with pytest.raises(ConnectionClosed):
             stream.send(bytes(110_000))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import offmap
-from offmap_models.model import Model
+from offmap_models.loading.open_model import open_model
 from tests.agents import PATIENT
 from tests.servers import Service, copy_model
 from tests.toy import ToyEnv
@@ -65,10 +65,10 @@ def test_halt_shadow_record_adapt_swap(cli, toy, tmp_path):
         with monitored(world) as env:
             assert run(env, 101)[-1]["halted"]
 
-    child, report = Model.open(out), json.loads((out / "adaptation.json").read_text())
-    assert (child.description.origin["parent"], report["parent_digest"]) == ("toy", Model.open(parent).digest)
+    child, report = open_model(out), json.loads((out / "adaptation.json").read_text())
+    assert (child.description.origin["parent"], report["parent_digest"]) == ("toy", open_model(parent).digest)
     assert child.calibrations["model"].thresholds.budget.steps_between_false_halts == 1e12
-    assert child.trained_on() > Model.open(parent).trained_on()
+    assert child.trained_on() > open_model(parent).trained_on()
     assert {path.name: path.read_bytes() for path in parent.iterdir()} == untouched
     before, after = (report["models"][name] for name in ("before", "after"))
     assert (before["old"]["false_halts"], after["old"]["false_halts"], after["new"]["false_halts"]) == (0, 0, 0)

@@ -9,8 +9,9 @@ import pytest
 from playwright.sync_api import expect
 
 import offmap
+from offmap_models.drills.playing import play
 from offmap_models.lab import doorkey
-from offmap_models.lab.catalog import make_policy, play
+from offmap_models.lab.catalog import make_policy
 from tests.agents import PATIENT, episode, feed, post_rows
 from tests.servers import Service, wait_for
 

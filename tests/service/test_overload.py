@@ -1,4 +1,4 @@
-"""The service in this process, where a judge can be made to stall or fail."""
+"""The service in this process, where a detector can be made to stall or fail."""
 
 import asyncio
 import threading
@@ -9,21 +9,23 @@ import numpy as np
 import pytest
 
 from offmap import InputError
-from offmap.tape import Entry, Tape
-from offmap_models import agent as machine
-from offmap_models.judge import Judge
-from offmap_models.model import Model
-from offmap_service import batching, gauges, roster
-from offmap_service.app import create_app
-from offmap_service.pacing import Pacer
-from offmap_service.service import Service
+from offmap.protocol.history import Entry, StepHistory
+from offmap_models.loading.open_model import open_model
+from offmap_models.monitoring import agent_state as machine
+from offmap_models.monitoring.detector import Detector
+from offmap_service.agents import registry
+from offmap_service.replica import gauges
+from offmap_service.replica.service import Service
+from offmap_service.replica.throttle import Throttle
+from offmap_service.server.app import create_app
 from offmap_service.settings import Settings
+from offmap_service.steps import batcher
 from tests.agents import episode
 
 POISON = 13.0
 
 
-class Troubled(Judge):
+class Troubled(Detector):
     """Waits for `gate`, and fails on any batch that holds the poison."""
 
     def __init__(self, *arguments, **keywords):
@@ -60,14 +62,14 @@ async def running(toy, tmp_path, **settings):
     ("engine", "seconds", "on_loop"), [("onnx", 60, True), ("onnx", 0, False), ("eager", 60, False)]
 )
 def test_only_a_quick_fused_model_is_scored_on_the_event_loop(toy, tmp_path, monkeypatch, engine, seconds, on_loop):
-    monkeypatch.setattr(batching, "_QUICK_SECONDS", seconds)
+    monkeypatch.setattr(batcher, "_QUICK_SECONDS", seconds)
 
     async def scenario():
         async with running(toy, tmp_path) as (service, _, step):
-            judge = service.catalog.find(None).current.first_judge
-            judge.scorer.engine.name = engine
+            detector = service.served_models.find(None).current.first_detector
+            detector.scorer.engine.name = engine
             verdicts = [(await step("alone")).json() for _ in range(2)]
-            assert (judge.thread is threading.current_thread()) == on_loop
+            assert (detector.thread is threading.current_thread()) == on_loop
             together = await asyncio.gather(*(step(f"a{n}") for n in range(4)))
             assert [each.json()["kl"] for each in together] == pytest.approx([verdicts[1]["kl"]] * 4, rel=1e-3)
             assert service.batcher.depth == 0
@@ -78,18 +80,18 @@ def test_only_a_quick_fused_model_is_scored_on_the_event_loop(toy, tmp_path, mon
 def test_waiting_steps_share_a_batch_and_neither_failure_nor_overload_passes_for_normal(toy, tmp_path):
     async def scenario():
         async with running(toy, tmp_path, max_queue=5) as (service, http, step):
-            judge = service.catalog.find(None).current.first_judge
+            detector = service.served_models.find(None).current.first_detector
             await step("late")
-            judge.gate.clear(), judge.entered.clear(), judge.batches.clear()
+            detector.gate.clear(), detector.entered.clear(), detector.batches.clear()
             waiting = [asyncio.create_task(step("first"))]
-            await asyncio.to_thread(judge.entered.wait)
+            await asyncio.to_thread(detector.entered.wait)
             waiting += [asyncio.create_task(step(f"a{n}", POISON * (n == 2))) for n in range(4)]
             while service.batcher.depth < 5:  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
             refused = await step("late", first=False)
-            judge.gate.set()
+            detector.gate.set()
             verdicts = [response.json() for response in await asyncio.gather(*waiting)]
-            return refused, verdicts, judge.batches, (await http.get("/metrics")).text
+            return refused, verdicts, detector.batches, (await http.get("/metrics")).text
 
     refused, verdicts, batches, metrics = asyncio.run(scenario())
     assert refused.status_code == 503 and refused.json()["halted"] and "overloaded" in refused.json()["detail"]
@@ -101,8 +103,8 @@ def test_waiting_steps_share_a_batch_and_neither_failure_nor_overload_passes_for
 
 
 def test_short_lived_ids_leave_agents_tapes_and_metrics_bounded(toy, tmp_path, monkeypatch):
-    monkeypatch.setattr(roster, "DISPLACE_SECONDS", 0)
-    monkeypatch.setattr(roster, "_TAPE_BYTES", 200_000)
+    monkeypatch.setattr(registry, "DISPLACE_SECONDS", 0)
+    monkeypatch.setattr(registry, "_TAPE_BYTES", 200_000)
     monkeypatch.setattr(gauges, "MAX_AGENT_SERIES", 20)
 
     async def scenario():
@@ -111,7 +113,7 @@ def test_short_lived_ids_leave_agents_tapes_and_metrics_bounded(toy, tmp_path, m
             for number in range(300):
                 assert (await step(f"short-{number}")).is_success
                 assert (await step("steady", first=number == 0)).is_success
-            sessions = service.roster.sessions
+            sessions = service.registry.sessions
             assert len(sessions) == 50 and "halted" not in sessions and len(sessions["steady"].tape.entries) == 64
             assert 0 < sum(session.tape is not None for session in sessions.values()) < 30
             assert (await step("halted")).json()["halted"]
@@ -135,22 +137,22 @@ def test_a_draining_service_is_unready_but_serves_its_agents(toy, tmp_path):
 @pytest.mark.parametrize("state_bytes_per_step", [16 << 10, 20])
 def test_a_restore_is_exact_at_every_step_however_rare_the_checkpoints(toy, monkeypatch, state_bytes_per_step):
     monkeypatch.setattr(machine, "_STATE_BYTES_PER_STEP", state_bytes_per_step)
-    judge, tape = Judge(Model.open(toy.model)), Tape("model")
-    position = machine.start(judge)
+    detector, tape = Detector(open_model(toy.model)), StepHistory("model")
+    position = machine.start(detector)
     for action, observation in episode(80):
-        entry = Entry(position.step, 0.0, judge.model.spaces.pack(observation, action).tobytes())
+        entry = Entry(position.step, 0.0, detector.model.spaces.pack(observation, action).tobytes())
         [outcome] = machine.score([(position, entry.data)])
         tape.entries.append(entry)
-        tape.note(entry, position.reply(outcome), judge.digest)
+        tape.note(entry, position.reply(outcome), detector.digest)
         position = position.after(outcome)
-        request = tape.restore(judge.digest, position.step)
-        assert machine.restore(judge, request) == (position, [])
-    request.excerpt.state = np.full_like(judge.initial_state(), np.nan).tobytes()
+        request = tape.restore(detector.digest, position.step)
+        assert machine.restore(detector, request) == (position, [])
+    request.excerpt.state = np.full_like(detector.initial_state(), np.nan).tobytes()
     with pytest.raises(InputError, match="NaN"):
-        machine.restore(judge, request)
+        machine.restore(detector, request)
 
 
 def test_only_a_run_of_large_refusals_is_slowed():
-    pacer = Pacer()
+    pacer = Throttle()
     pauses = [pacer.pause(400_000) for _ in range(6)]
     assert pauses[:2] == [0, 0] and pauses[-1] == pytest.approx(3.2) and pacer.pause(100) < 0.001

@@ -1,9 +1,9 @@
-from offmap_service import pacing
+from offmap_service.replica import throttle
 
 
 def test_only_a_quick_run_of_empty_visits_slows_admission(monkeypatch):
-    now, pacer = [0.0], pacing.Pacer()
-    monkeypatch.setattr(pacing.time, "monotonic", lambda: now[0])
+    now, pacer = [0.0], throttle.Throttle()
+    monkeypatch.setattr(throttle.time, "monotonic", lambda: now[0])
     pauses = []
     for _ in range(9):
         pauses.append(pacer.admission_pause())

@@ -8,11 +8,11 @@ import pytest
 from playwright.sync_api import expect
 
 import offmap
-from offmap.halt import Halt
-from offmap.wire import TAPE_STEPS
-from offmap_models.model import Model
-from offmap_service.catalog import Served, load
+from offmap.protocol.halt import Halt
+from offmap.protocol.messages import HISTORY_STEPS
+from offmap_models.loading.open_model import open_model
 from offmap_service.console.incident import explain
+from offmap_service.models.served_models import Served, load
 from tests.agents import PATIENT, episode, feed, post_rows
 from tests.servers import wait_for
 
@@ -85,7 +85,7 @@ def test_a_forgotten_report_name_overwrites_no_log(cli, toy, tmp_path):
 
 
 def test_the_live_scene_and_the_replayed_evidence_repeat_the_halt(cli, toy, service, agent, tmp_path):
-    last = TAPE_STEPS + 20
+    last = HISTORY_STEPS + 20
     with offmap.connect(service.url, agent=agent, **PATIENT) as monitor:
         verdicts = feed(monitor, episode(last, broken_at=last))
     path = f"/v1/halts/{verdicts[-1].halt_id}"
@@ -106,7 +106,7 @@ def test_another_model_draws_the_evidence_afresh_and_says_so(toy, service, agent
     verdicts = post_rows(service, agent, episode(5, broken_at=5))
     path = f"/v1/halts/{verdicts[-1]['halt_id']}"
     halt, evidence = Halt(**service.get(path)), service.http.get(f"{path}/evidence").content
-    version = load(Model.open(toy.model), "kl-bound", "cpu")
+    version = load(open_model(toy.model), "kl-bound", "cpu")
     scene = explain(halt, evidence, Served("toy", version, version))
     assert not scene["exact"] and scene["steps"] == [0, 1, 2, 3, 4, 5]
 

@@ -9,7 +9,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
 import offmap
-from offmap import wire
+from offmap.protocol import messages
 from tests.agents import PATIENT, episode, feed, post_rows, post_step
 from tests.servers import wait_for
 
@@ -134,12 +134,12 @@ def test_agents_and_their_traces_are_listed_with_any_printable_id(service, agent
         assert service.metric("offmap_agent_kl", agent=name) == pytest.approx(verdicts[-1].kl)
 
 
-HELLO = wire.encode(wire.Hello(wire.VERSION, "test"))
+HELLO = messages.encode(messages.Hello(messages.VERSION, "test"))
 ZEROS = bytes(16)
 
 
-def restore(judge, state):
-    return wire.Restore(wire.Excerpt("model", judge, 5, 5, state, [], [], []), 5)
+def restore(detector, state):
+    return messages.Restore(messages.Excerpt("model", detector, 5, 5, state, [], [], []), 5)
 
 
 def last_words(socket):
@@ -152,20 +152,20 @@ def last_words(socket):
 @pytest.mark.parametrize(
     ("messages", "said", "halts"),
     [
-        (lambda _: [wire.Step(1, "model", ZEROS)], "step before reset", 0),
-        (lambda _: [wire.Step(0, "model", b"abc")], "has 3 bytes", 0),
-        (lambda _: [wire.Step(0, "agent", ZEROS)], "no calibration", 0),
-        (lambda _: [wire.Step(0, "model", ZEROS), wire.Step(2, "model", ZEROS)], "step 1 is next", 1),
-        (lambda _: [wire.Step(0, "model", ZEROS), b"\xc1"], "malformed", 1),
-        (lambda judge: [restore(judge, b"abcd")], "the state has 4 bytes", 0),
+        (lambda _: [messages.Step(1, "model", ZEROS)], "step before reset", 0),
+        (lambda _: [messages.Step(0, "model", b"abc")], "has 3 bytes", 0),
+        (lambda _: [messages.Step(0, "agent", ZEROS)], "no calibration", 0),
+        (lambda _: [messages.Step(0, "model", ZEROS), messages.Step(2, "model", ZEROS)], "step 1 is next", 1),
+        (lambda _: [messages.Step(0, "model", ZEROS), b"\xc1"], "malformed", 1),
+        (lambda detector: [restore(detector, b"abcd")], "the state has 4 bytes", 0),
     ],
 )
 def test_a_bad_frame_is_the_close_reason(service, agent, messages, said, halts):
     with connect(f"ws{service.url[4:]}/v1/agents/{agent}/stream", proxy=None) as socket:
         socket.send(HELLO)
-        judge = wire.decode_from_service(socket.recv(30)).terms["model"].judge
-        for message in messages(judge):
-            socket.send(message if isinstance(message, bytes) else wire.encode(message))
+        detector = messages.decode_from_service(socket.recv(30)).terms["model"].judge
+        for message in messages(detector):
+            socket.send(message if isinstance(message, bytes) else messages.encode(message))
         close = last_words(socket)
     assert close.code == 1008 and said in close.reason and len(service.halts(agent)) == halts
 

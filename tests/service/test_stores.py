@@ -11,11 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from offmap import InputError, OffmapError
-from offmap.halt import Halt
-from offmap_service.book import Book
+from offmap.protocol.halt import Halt
 from offmap_service.errors import Unavailable
-from offmap_service.events import Event, Shadow, cleared, confirmed, raised
-from offmap_service.stores import base, open_store
+from offmap_service.state.active_halts import ActiveHalts
+from offmap_service.stores import base
+from offmap_service.stores.events import Event, Shadow, cleared, confirmed, raised
+from offmap_service.stores.opening import open_store
 from tests.servers import Redis, free_port
 
 
@@ -142,7 +143,7 @@ COPIES = [
 
 @given(st.lists(st.sampled_from(COPIES), max_size=30))
 def test_the_book_ends_the_same_in_whatever_order_copies_arrive(copies):
-    book, changes = Book(), []
+    book, changes = ActiveHalts(), []
     book.on_halt = lambda changed: changes.append((changed.id, changed.active))
     for copy in copies:
         book.absorb(copy)

@@ -13,16 +13,16 @@ import redis
 import offmap
 from offmap.cli import offmap as command
 from offmap_models import LocalMonitor
-from offmap_models.calibration import calibrate
 from offmap_models.detection.budget import Budget
-from offmap_models.judge import Judge
-from offmap_models.model import Model
-from offmap_models.readers import find_episodes
-from offmap_models.replay import replay, replay_with
-from offmap_models.scoring.engines import open_engine
-from offmap_models.worlds import PRESETS
+from offmap_models.engines.selection import open_engine
+from offmap_models.loading.open_model import open_model
+from offmap_models.logs.formats import find_episodes
+from offmap_models.monitoring.detector import Detector
+from offmap_models.monitoring.replay import replay, replay_with
+from offmap_models.training.calibration import calibrate
+from offmap_models.worlds.families import PRESETS
 from tests.frameworks.runs import write_run
-from tests.models.test_families import tiny
+from tests.models.worlds.test_families import tiny
 from tests.servers import Redis, Service, wait_for
 from tests.stored.surface import surface
 from tests.toy import ToyEnv, record, train_tiny
@@ -53,9 +53,9 @@ class Filmed(ToyEnv):
 
 def family_scores(folder):
     """In plain PyTorch, since an export takes a second or two."""
-    model = Model.open(folder / "model")
-    judge = Judge(model, engine=open_engine(model, 0, "cpu", fused=False))
-    [result] = replay_with(judge, find_episodes([folder / "episode.npz"]))
+    model = open_model(folder / "model")
+    detector = Detector(model, engine=open_engine(model, 0, "cpu", fused=False))
+    [result] = replay_with(detector, find_episodes([folder / "episode.npz"]))
     return {name: values.tolist() for name, values in result.scores.items()}
 
 

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 import pytest
 
 from offmap_models import LocalMonitor
-from offmap_models.model import Model
-from offmap_models.readers import find_episodes
-from offmap_models.replay import replay
-from offmap_models.worlds import FAMILIES
+from offmap_models.loading.open_model import open_model
+from offmap_models.logs.formats import find_episodes
+from offmap_models.monitoring.replay import replay
+from offmap_models.worlds.families import FAMILIES
 from tests.servers import Redis, Service
 from tests.stored.make import HALT_STEP, Filmed, family_scores
 from tests.stored.surface import surface
@@ -23,7 +23,7 @@ RELEASES = ["1"]
 def stored(request, tmp_path):
     folder = shutil.copytree(Path(__file__).parent / request.param, tmp_path / "stored")
     expected = json.loads((folder / "expected.json").read_text())
-    return SimpleNamespace(folder=folder, model=Model.open(folder / "model"), **expected)
+    return SimpleNamespace(folder=folder, model=open_model(folder / "model"), **expected)
 
 
 def assert_scores(found, expected):
@@ -49,7 +49,7 @@ def assert_whole(service, expected, stored):
     (stored.folder / "evidence.npz").write_bytes(service.http.get(f"/v1/halts/{standing['id']}/evidence").content)
     [evidence] = find_episodes([stored.folder / "evidence.npz"])
     [result] = replay(stored.model, [evidence])
-    assert (result.halt_step, evidence.resume.judge) == (HALT_STEP, result.judge.digest)
+    assert (result.halt_step, evidence.resume.judge) == (HALT_STEP, result.detector.digest)
 
 
 def test_a_calibrated_model_judges_an_episode_as_it_did(stored):

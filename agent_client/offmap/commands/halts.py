@@ -10,7 +10,7 @@ import click
 from offmap.commands.remote import Command, Remote, as_json, clock, plain, remote_command, show, signed
 from offmap.errors import InputError
 from offmap.files import write_atomically
-from offmap.halt import FLEET, Cause
+from offmap.protocol.halt import FLEET, Cause
 
 _CLEARED_AT_ONCE = 1000
 

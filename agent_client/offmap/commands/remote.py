@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from offmap.address import DEFAULT_URL, authorization, service_url
+from offmap.client.address import DEFAULT_URL, authorization, service_url
 from offmap.errors import InputError, OffmapError
 
 if TYPE_CHECKING:

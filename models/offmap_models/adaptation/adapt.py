@@ -15,15 +15,15 @@ from offmap_models.adaptation.planning import Env, Imagination, check_env, inter
 from offmap_models.adaptation.regimes import Regime, share_out
 from offmap_models.adaptation.report import REPORT, REPORT_FORMAT, Effect, Report, forgetting
 from offmap_models.adaptation.tuning import Tuner, load_rssm, open_tuner
-from offmap_models.calibration import calibrate, require_catches
 from offmap_models.detection.budget import Budget
 from offmap_models.detection.thresholds import shortfall
-from offmap_models.judge import Judge
-from offmap_models.model import Model, require_free
-from offmap_models.readers.episode import Episode
-from offmap_models.scoring.eager import torch_device
+from offmap_models.engines.eager import torch_device
+from offmap_models.logs.episode import Episode
+from offmap_models.monitoring.detector import Detector
+from offmap_models.storage.model_folder import Model, require_free
+from offmap_models.training.calibration import calibrate, require_catches
 from offmap_models.training.loop import Effort
-from offmap_models.training.train import check_readable, workshop
+from offmap_models.training.training import check_readable, workshop
 
 logger = logging.getLogger(__name__)
 
@@ -106,13 +106,13 @@ def _calibrated_naively(model: Model, regimes: Mapping[str, Regime], budget: Bud
 
 def _measures(models: Mapping[str, Model], regimes: Mapping[str, Regime]) -> dict[str, dict[str, Measures]]:
     spreads = feature_spreads(regimes["old"].held_out, models["before"].spaces)
-    judges = {
-        name: Judge(model if "model" in model.calibrations else replace(model, calibrations={}))
+    detectors = {
+        name: Detector(model if "model" in model.calibrations else replace(model, calibrations={}))
         for name, model in models.items()
     }
     return {
-        name: {regime: measure(judge, each.held_out, spreads) for regime, each in regimes.items()}
-        for name, judge in judges.items()
+        name: {regime: measure(detector, each.held_out, spreads) for regime, each in regimes.items()}
+        for name, detector in detectors.items()
     }
 
 

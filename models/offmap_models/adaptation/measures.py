@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from offmap.spaces import Array, Spaces, Steps
-from offmap_models.judge import Judge
-from offmap_models.readers.episode import Episode
-from offmap_models.scoring.lanes import Track, run_lanes
+from offmap_models.logs.episode import Episode
+from offmap_models.monitoring.detector import Detector
+from offmap_models.monitoring.episode_batches import EpisodeCursor, run_batched
 
 _SPREAD_ROWS = 4000
 
@@ -37,16 +37,19 @@ def feature_spreads(episodes: Sequence[Episode], spaces: Spaces) -> dict[str, Ar
     return {name: np.where(spread > 1e-9, spread, 1) for name, spread in spreads.items()}
 
 
-def measure(judge: Judge, episodes: Sequence[Episode], spreads: dict[str, Array]) -> Measures:
+def measure(detector: Detector, episodes: Sequence[Episode], spreads: dict[str, Array]) -> Measures:
     """The prediction error is the mean absolute error of the observation as predicted before it was seen.
 
     It is averaged over the keys, with pixels in 0..255 and features in units of `spreads`. Row 0 does not count.
     """
-    spaces = judge.model.spaces
+    spaces = detector.model.spaces
 
     def step(states: Array, steps: Steps, rows: Array) -> tuple[Array, dict[str, Array]]:
-        judged, expected = judge.step(states, steps, rows), judge.scorer.pictures(states, steps, rows == 0)["prior"]
-        results = {"halts": judged.fired | judged.invalid, "kl": judged.scores[:, judge.names.index("kl")]}
+        judged, expected = (
+            detector.step(states, steps, rows),
+            detector.scorer.pictures(states, steps, rows == 0)["prior"],
+        )
+        results = {"halts": judged.fired | judged.invalid, "kl": judged.scores[:, detector.names.index("kl")]}
         errors = []
         for name, predicted in expected.items():
             observed, classes = steps["observation"][name], spaces.observations[name].classes
@@ -54,8 +57,10 @@ def measure(judge: Judge, episodes: Sequence[Episode], spreads: dict[str, Array]
             errors.append((gaps / spreads.get(name, 1)).reshape(len(rows), -1).mean(1))
         return judged.states, results | ({"error": np.mean(errors, 0)} if errors else {})
 
-    results = list(run_lanes(step, (Track(each.valid_steps(spaces), judge.initial_state()) for each in episodes)))
+    results = list(
+        run_batched(step, (EpisodeCursor(each.valid_steps(spaces), detector.initial_state()) for each in episodes))
+    )
     means = {name: float(np.concatenate([result[name][1:] for result in results]).mean()) for name in results[0]}
-    halted = sum(bool(result["halts"].any()) for result in results) if judge.rule else None
+    halted = sum(bool(result["halts"].any()) for result in results) if detector.rule else None
     rate = None if halted is None else halted / len(episodes)
     return Measures(means.get("error"), means["kl"], halted, rate, len(episodes), sum(e.rows - 1 for e in episodes))

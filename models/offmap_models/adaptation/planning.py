@@ -13,11 +13,11 @@ from torch import Tensor
 from offmap.errors import InputError
 from offmap.spaces import Actions, Array, Spaces, Steps
 from offmap_models.adaptation.report import Effect
-from offmap_models.progress import tracked
+from offmap_models.common.progress import tracked
+from offmap_models.networks.layers import mode
 from offmap_models.training.buffer import Buffer
 from offmap_models.worlds.encoding import InputEncoder
 from offmap_models.worlds.latent import LatentModel
-from offmap_models.worlds.layers import mode
 
 Env: TypeAlias = gym.Env[Any, Any]
 CANDIDATES, HORIZON, COMMITTED, MOST_STEPS = 32, 12, 3, 200

@@ -9,8 +9,8 @@ import numpy as np
 from offmap.errors import InputError
 from offmap_models.detection.budget import Budget
 from offmap_models.detection.thresholds import episodes_needed, shortfall
-from offmap_models.model import Model
-from offmap_models.readers.episode import Episode
+from offmap_models.logs.episode import Episode
+from offmap_models.storage.model_folder import Model
 
 logger = logging.getLogger(__name__)
 _FEWEST_EPISODES = 30

@@ -18,13 +18,13 @@ from offmap_models.adaptation.consolidation import consolidated_loss, fisher_inf
 from offmap_models.adaptation.hard_cases import HardCases
 from offmap_models.adaptation.method import Method
 from offmap_models.adaptation.regimes import Regime
-from offmap_models.model import TRAINED_ON, Model, create_model
-from offmap_models.progress import tracked
+from offmap_models.common.progress import tracked
+from offmap_models.storage.model_folder import TRAINED_ON, Model, create_model
 from offmap_models.training.buffer import Buffer
 from offmap_models.training.learner import Learner
 from offmap_models.training.loop import Effort, fit, resume
-from offmap_models.training.train import CHECKPOINT, TRAINING_LOG, training_log
-from offmap_models.worlds import PRESETS
+from offmap_models.training.training import CHECKPOINT, TRAINING_LOG, training_log
+from offmap_models.worlds.families import PRESETS
 from offmap_models.worlds.latent import LatentModel
 
 logger = logging.getLogger(__name__)

@@ -11,11 +11,11 @@ import numpy as np
 
 from offmap.spaces import Array, Steps, is_image
 from offmap_models.checks.sampling import sample, scorable
-from offmap_models.model import Model
-from offmap_models.readers.episode import Episode
-from offmap_models.scoring.engines import open_engine
-from offmap_models.scoring.lanes import Track, run_lanes
-from offmap_models.scoring.scorer import Scorer
+from offmap_models.engines.selection import open_engine
+from offmap_models.logs.episode import Episode
+from offmap_models.monitoring.episode_batches import EpisodeCursor, run_batched
+from offmap_models.scores.scorer import Scorer
+from offmap_models.storage.model_folder import Model
 
 Shift: TypeAlias = Literal["next", "previous"]
 """The action timing that would mend a log."""
@@ -148,8 +148,8 @@ def shift_by_model(model: Model, episodes: Sequence[Episode]) -> Shift | None:
         return scored.states, {"kl": scored.scores[:, scorer.names.index("kl")]}
 
     start = np.zeros(scorer.state_size, np.float32)
-    tracks = (Track(iter([_shifted(steps, by)]), start) for by in (0, 1, -1) for steps in runs)
-    logged, *others = np.reshape([result["kl"][2:].mean() for result in run_lanes(step, tracks)], (3, -1))
+    tracks = (EpisodeCursor(iter([_shifted(steps, by)]), start) for by in (0, 1, -1) for steps in runs)
+    logged, *others = np.reshape([result["kl"][2:].mean() for result in run_batched(step, tracks)], (3, -1))
     shifts: tuple[Shift, Shift] = ("next", "previous")
     for shift, kl in zip(shifts, others, strict=True):
         if kl.sum() < _KL_MARGIN * logged.sum() and np.mean(kl < logged) > 0.8:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from offmap.spaces import Steps
-from offmap_models.model import Model
-from offmap_models.readers.episode import Episode
+from offmap_models.logs.episode import Episode
+from offmap_models.storage.model_folder import Model
 
 
 def sample(episodes: Sequence[Episode], count: int, rows: int) -> list[Episode]:

@@ -6,11 +6,11 @@ import numpy as np
 
 from offmap.spaces import Array, Steps
 from offmap_models.checks.sampling import sample, scorable
-from offmap_models.model import Model
-from offmap_models.readers.episode import Episode
-from offmap_models.scoring.engines import open_engine
-from offmap_models.scoring.lanes import Track, run_lanes
-from offmap_models.scoring.scorer import Scorer
+from offmap_models.engines.selection import open_engine
+from offmap_models.logs.episode import Episode
+from offmap_models.monitoring.episode_batches import EpisodeCursor, run_batched
+from offmap_models.scores.scorer import Scorer
+from offmap_models.storage.model_folder import Model
 
 _LEAST_MATCH = 0.2
 
@@ -31,7 +31,10 @@ def h_lag(model: Model, episodes: Sequence[Episode], device: str = "cpu") -> int
         return following, {"h": following[:, : model.h_size]}
 
     start = np.zeros(scorer.state_size, np.float32)
-    own = [np.diff(result["h"], axis=0) for result in run_lanes(step, (Track(iter([run]), start) for run in runs))]
+    own = [
+        np.diff(result["h"], axis=0)
+        for result in run_batched(step, (EpisodeCursor(iter([run]), start) for run in runs))
+    ]
     logged = np.concatenate([np.diff(steps["h"], axis=0)[1:-1] for steps in runs])
     match = {
         lag: _cosine(logged, np.concatenate([moves[1 - lag : len(moves) - 1 - lag] for moves in own]))

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from offmap_models.adaptation.method import Method
-from offmap_models.commands import options
+from offmap_models.commands import log_options, options
 
 _DEFAULT_UPDATES, _DEFAULT_MINUTES = 800, 2
 
@@ -63,10 +63,10 @@ class _UpTo(click.FloatRange):
 @click.option("--device", default="auto", help="Where to train. auto is CUDA where there is one.")
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0)
 @options.calibration_options
-@options.episodes
+@log_options.episodes
 def adapt(
     model_name: str,
-    logs: options.Logs,
+    logs: log_options.Logs,
     keep: tuple[Path, ...],
     out: Path,
     ewc: float,
@@ -93,10 +93,10 @@ def adapt(
     from offmap_models.adaptation.adapt import Evidence, adapt
     from offmap_models.adaptation.report import render
     from offmap_models.lab.catalog import make_env
-    from offmap_models.model import Model
+    from offmap_models.loading.open_model import open_model
     from offmap_models.training.loop import Effort
 
-    parent, flags = Model.open(model_name), click.get_current_context().params
+    parent, flags = open_model(model_name), click.get_current_context().params
     budget = calibration.budget
     if parent.calibrations and not (flags["false_halt_rate"] or flags["steps_between_false_halts"]):
         budget = next(iter(parent.calibrations.values())).thresholds.budget

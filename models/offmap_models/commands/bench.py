@@ -11,7 +11,7 @@ from offmap_models.commands import options
 from offmap_models.commands.bench_janus import janus
 from offmap_models.detection.budget import DEFAULT_RATE, Budget
 from offmap_models.detection.thresholds import episodes_needed
-from offmap_models.worlds import PRESETS
+from offmap_models.worlds.families import PRESETS
 
 _DEFAULT_MINUTES = 5
 _LONGEST_DRILL = 1000
@@ -151,17 +151,17 @@ def drill(
 
     ENV is a gymnasium id, a shipped task or module:factory. Use a simulator: the faults are real, and nothing stops.
     """
-    from offmap_models.judge import Judge
     from offmap_models.lab.benchmark.drills import Drill, Outcome, faulty
     from offmap_models.lab.catalog import make_env, make_policy
-    from offmap_models.model import Model
+    from offmap_models.loading.open_model import open_model
+    from offmap_models.monitoring.detector import Detector
 
-    judge = Judge(Model.open(model_name), rule=rule)
-    if judge.rule is None:
-        raise InputError(f"model {judge.model.name} halts nobody: run `offmap calibrate`, or name a --rule")
-    calibration = judge.model.calibrations.get("model")
+    detector = Detector(open_model(model_name), rule=rule)
+    if detector.rule is None:
+        raise InputError(f"model {detector.model.name} halts nobody: run `offmap calibrate`, or name a --rule")
+    calibration = detector.model.calibrations.get("model")
     max_steps = max_steps or (min(calibration.longest_episode - 1, _LONGEST_DRILL) if calibration else _LONGEST_DRILL)
-    trials = Drill(judge, lambda env, seed: make_policy(policy, env, seed), window, max_steps, seed)
+    trials = Drill(detector, lambda env, seed: make_policy(policy, env, seed), window, max_steps, seed)
     with make_env(env_name) as env:
         broken = faulty(trials, env, faults, onset)
         nominal = trials.nominal(env, nominal_episodes)
@@ -183,9 +183,9 @@ def dreamer(
     """Train a Dreamer agent in a DoorKey model's imagination, and monitor it through its own h_t."""
     from offmap.files import write_atomically
     from offmap_models.lab.benchmark.dreaming import measure, train_agent
-    from offmap_models.model import Model
+    from offmap_models.loading.open_model import open_model
 
-    model = Model.open(model_name)
+    model = open_model(model_name)
     _require_episodes(episodes, false_halt_rate, "--episodes")
     agent = out / f"agent-{model.digest[:8]}-{updates}-{episodes}-{seed}"
     if not agent.exists():

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import click
 
-from offmap_models.commands import options
+from offmap_models.commands import log_options, options
 
 
 @click.command()
@@ -10,15 +10,16 @@ from offmap_models.commands import options
 @options.out_option
 @options.calibration_options
 @options.scoring_device_option
-@options.episodes
+@log_options.episodes
 def calibrate(
-    model_name: str, logs: options.Logs, out: Path, calibration: options.CalibrationFlags, device: str
+    model_name: str, logs: log_options.Logs, out: Path, calibration: options.CalibrationFlags, device: str
 ) -> None:
     """Fit the halting rule to nominal episodes. --out may be MODEL's own folder."""
-    from offmap_models.calibration import calibrate, require_catches
-    from offmap_models.model import Model, require_free
+    from offmap_models.loading.open_model import open_model
+    from offmap_models.storage.model_folder import require_free
+    from offmap_models.training.calibration import calibrate, require_catches
 
-    model = Model.open(model_name)
+    model = open_model(model_name)
     if not model.lives_in(out):
         require_free(out)
     episodes, incidents = logs.find(model), calibration.incidents(logs, model.spaces)

@@ -48,11 +48,12 @@ def import_model(
     RUN is a run's folder or one checkpoint file. The framework need not be installed, and no code in the files is run.
     """
     from offmap.spaces import shape_text
-    from offmap_models.importers import import_run
+    from offmap_models.importers.runs import import_run
     from offmap_models.importers.settings import Flags, parse_value
+    from offmap_models.lab.catalog import make_env
 
     settings = {name: parse_value(value) for name, value in assignments}
-    model = import_run(run, out, Flags(settings, config, env, action_limits, defaults))
+    model = import_run(run, out, Flags(settings, config, env, action_limits, defaults, make_env))
     keys = ", ".join(f"{name!r} ({shape_text(key.shape)})" for name, key in model.spaces.observations.items())
     click.echo("imported {framework} from {checkpoint}".format(**model.description.origin))
     click.echo(f"it takes {keys}; actions: {model.spaces.actions}; h: {model.h_size}")

@@ -5,30 +5,30 @@ from typing import Any
 
 import click
 
-from offmap_models.commands import options
+from offmap_models.commands import log_options, options
 
 
 @click.command()
 @click.argument("paths", metavar="[MODEL] [EPISODES]...", nargs=-1, required=True, type=click.Path(path_type=Path))
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@options.reader_options
+@log_options.reader_options
 @options.scoring_device_option
-def inspect(logs: options.Logs, as_json: bool, device: str) -> None:
+def inspect(logs: log_options.Logs, as_json: bool, device: str) -> None:
     """Describe a model, logged episodes or both. Given both, say whether the model is fit to monitor that data."""
-    from offmap_models import inspection
-    from offmap_models.checks.fitness import assess
-    from offmap_models.model import Model
+    from offmap_models.checks import inspection
+    from offmap_models.drills.fitness import assess, fitness_lines
+    from offmap_models.loading.open_model import open_model
 
     first = logs.paths[0]
     is_model = _names_a_model(first, alone=len(logs.paths) == 1)
-    model = Model.open(str(first)) if is_model else None
+    model = open_model(str(first)) if is_model else None
     logs = replace(logs, paths=logs.paths[is_model:])
     episodes = logs.find(model) if logs.paths else []
     fitness = assess(model, episodes, device) if model and episodes else None
     parts: dict[str, Any] = {
         "model": (model, inspection.model_facts, inspection.model_lines),
         "logs": (episodes, inspection.log_facts, inspection.log_lines),
-        "fitness": (fitness, asdict, inspection.fitness_lines),
+        "fitness": (fitness, asdict, fitness_lines),
     }
     if as_json:
         click.echo(json.dumps({name: facts(subject) for name, (subject, facts, _) in parts.items() if subject}))
@@ -38,7 +38,7 @@ def inspect(logs: options.Logs, as_json: bool, device: str) -> None:
 
 
 def _names_a_model(path: Path, alone: bool) -> bool:
-    from offmap_models.model import DESCRIPTION, shipped_names
+    from offmap_models.storage.model_folder import DESCRIPTION, shipped_names
 
     if path.exists():
         return (path / DESCRIPTION).is_file() or (str(path) in shipped_names() and not alone)

@@ -2,21 +2,19 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from offmap_models.commands.log_options import Command, Logs
 from offmap_models.detection.budget import DEFAULT_RATE, Budget, false_halts_per_day
 
 if TYPE_CHECKING:
     from offmap.spaces import Spaces
-    from offmap_models.model import Model
-    from offmap_models.readers.episode import Episode
-
-Command = Callable[..., None]
+    from offmap_models.logs.episode import Episode
+    from offmap_models.storage.model_folder import Model
 
 
 class Positive(click.FloatRange):
@@ -31,68 +29,8 @@ class Positive(click.FloatRange):
         return number
 
 
-episodes_argument = click.argument(
-    "paths", metavar="EPISODES...", nargs=-1, required=True, type=click.Path(path_type=Path)
-)
 out_option = click.option("--out", type=click.Path(path_type=Path), required=True, help="The model folder to write.")
 scoring_device_option = click.option("--device", default="cpu", help="Where to score: cpu or cuda.")
-
-
-@dataclass(frozen=True)
-class Logs:
-    """The EPISODES of a command line, and the flags that say how to read them."""
-
-    paths: tuple[Path, ...]
-    flags: dict[str, Any]
-
-    def find(self, model: "Model | None" = None) -> "list[Episode]":
-        """The episodes, with a warning if they look misaligned or lossy. `model` picks a table's columns by name."""
-        from offmap_models.checks import warn_about
-
-        episodes = self.find_in(self.paths, model.spaces if model else None)
-        warn_about(episodes, model)
-        return episodes
-
-    def find_in(self, paths: Iterable[Path], spaces: "Spaces | None" = None) -> "list[Episode]":
-        """Other logs, read with the same flags."""
-        from offmap_models.readers import find_episodes
-        from offmap_models.readers.layout import LogLayout
-
-        return find_episodes(paths, LogLayout(**self.flags), spaces)
-
-
-def _listed(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(name.strip() for text in texts for name in text.split(",") if name.strip())
-
-
-def _columns_option(role: str, text: str) -> Callable[[Command], Command]:
-    return click.option(f"--{role}-columns", multiple=True, callback=_listed, metavar="NAMES", help=text)
-
-
-def reader_options(command: Command) -> Command:
-    """Turns the command's `paths` and the readers' flags into one `logs: Logs`."""
-
-    @_columns_option("observation", "A table's features, as in 'x,joint_*'.  [default: the model's, or all others]")
-    @_columns_option("action", "A table's actions.  [default: the model's, or action, action_*]")
-    @_columns_option("episode", "What tells a table's episodes apart.  [default: episode, episode_id, env_id, ...]")
-    @click.option(
-        "--action-timing",
-        type=click.Choice(["next", "previous"]),
-        help="Whether a row holds the action chosen next, or the previous one, which led to it.  "
-        "[default: next in tables, previous in .npz]",
-    )
-    @functools.wraps(command)
-    def with_logs(paths: tuple[Path, ...], **others: Any) -> None:
-        names = ("observation_columns", "action_columns", "episode_columns", "action_timing")
-        flags = {name: others.pop(name) for name in names}
-        command(logs=Logs(paths, flags), **others)
-
-    return with_logs
-
-
-def episodes(command: Command) -> Command:
-    """Adds EPISODES... and the readers' flags, and hands the command one `logs: Logs`."""
-    return episodes_argument(reader_options(command))
 
 
 @dataclass(frozen=True)

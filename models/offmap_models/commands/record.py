@@ -21,9 +21,10 @@ def record(env_name: str, policy: str, episodes: int, out: Path, max_steps: int 
     """Log episodes of a policy. ENV is a gymnasium id, a shipped task or module:factory."""
     import numpy as np
 
-    from offmap.recorder import Recorded
-    from offmap_models.lab.catalog import make_env, make_policy, play
-    from offmap_models.progress import tracked
+    from offmap.envs.recorder import Recorded
+    from offmap_models.common.progress import tracked
+    from offmap_models.drills.playing import play
+    from offmap_models.lab.catalog import make_env, make_policy
 
     # Spawned seeds, so that --seed 0 and --seed 1 share no episode.
     sequence = np.random.SeedSequence(secrets.randbits(64) if seed is None else seed)

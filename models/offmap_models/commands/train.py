@@ -5,8 +5,8 @@ from pathlib import Path
 
 import click
 
-from offmap_models.commands import options
-from offmap_models.worlds import PRESETS
+from offmap_models.commands import log_options, options
+from offmap_models.worlds.families import PRESETS
 
 logger = logging.getLogger(__name__)
 _DEFAULT_MINUTES = 5
@@ -34,9 +34,9 @@ def _size(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0)
 @click.option("--half", is_flag=True, help="Store the weights in half precision.")
 @options.calibration_options
-@options.episodes
+@log_options.episodes
 def train(
-    logs: options.Logs,
+    logs: log_options.Logs,
     out: Path,
     minutes: float | None,
     updates: int | None,
@@ -50,10 +50,10 @@ def train(
     calibration: options.CalibrationFlags,
 ) -> None:
     """Train a world model, then calibrate it on held-out episodes. After Ctrl-C, the same command resumes."""
-    from offmap_models.calibration import calibrate_source, require_catches
-    from offmap_models.checks import warn_about
-    from offmap_models.model import require_free
-    from offmap_models.training import train as training
+    from offmap_models.checks.log_checks import warn_about
+    from offmap_models.storage.model_folder import require_free
+    from offmap_models.training import training as training
+    from offmap_models.training.calibration import calibrate_source, require_catches
     from offmap_models.training.loop import Effort
     from offmap_models.training.spaces import infer_spaces
 

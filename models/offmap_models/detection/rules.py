@@ -10,7 +10,7 @@ import msgspec
 from offmap.errors import InputError
 from offmap.spaces import Array
 from offmap_models.detection.blame import Blame
-from offmap_models.detection.calibrated import Calibrated
+from offmap_models.detection.calibrated_rule import CalibratedRule
 from offmap_models.detection.page_hinkley import MEMORY_SIZE, PageHinkley
 
 
@@ -89,12 +89,12 @@ class PageHinkleyRule:
         )
 
 
-def choose_rule(text: str | None, names: Sequence[str], calibrated: Calibrated | None) -> Rule | None:
+def choose_rule(text: str | None, names: Sequence[str], calibrated: CalibratedRule | None) -> Rule | None:
     """By default the calibrated rule, or none at all for a model without a calibration."""
     name, _, argument = (text or "").partition(":")
-    if text is None or (text == Calibrated.name and calibrated):
+    if text is None or (text == CalibratedRule.name and calibrated):
         return calibrated
-    if text == Calibrated.name:
+    if text == CalibratedRule.name:
         raise InputError("the rule cusum needs a calibration: run `offmap calibrate`")
     if text == KLBound.name:
         return KLBound(names)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
@@ -14,7 +14,6 @@ import numpy as np
 from offmap.errors import InputError
 from offmap.spaces import Actions
 from offmap_models.importers.settings import Flags, Settings
-from offmap_models.lab.catalog import make_env
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -67,7 +66,7 @@ class Environment:
     def _named(self) -> _Seen | None:
         if self.flags.env is None or self.flags.env in (self.recorded, *self.aliases):
             return None
-        return _look_at(self.flags.env)
+        return _look_at(self.flags.env, self.flags.make_env)
 
     @cached_property
     def _seen(self) -> _Seen | None:
@@ -78,7 +77,7 @@ class Environment:
         if harmless or self.recorded == self.flags.env:
             numbers = {name: value for name, value in self.arguments.items() if isinstance(value, int | float)}
             try:
-                return _look_at(self.recorded, numbers)
+                return _look_at(self.recorded, self.flags.make_env, numbers)
             except InputError as error:
                 self._trouble = f" ({error})"
         return None
@@ -142,7 +141,9 @@ def _discrete(classes: Sequence[int]) -> Actions:
     return Actions("discrete", (0.0,) * len(classes), tuple(count - 1.0 for count in classes))
 
 
-def _look_at(name: str, arguments: Mapping[str, Any] | None = None) -> _Seen:
+def _look_at(
+    name: str, make_env: Callable[[str], gym.Env[Any, Any]], arguments: Mapping[str, Any] | None = None
+) -> _Seen:
     try:
         with warnings.catch_warnings(action="ignore"):
             if name.startswith("dmc_") and ":" not in name:

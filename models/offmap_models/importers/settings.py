@@ -1,10 +1,11 @@
 """What is known about a run besides its weights: its config, and what the user adds."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
+import gymnasium as gym
 import msgspec
 import yaml
 
@@ -23,6 +24,7 @@ class Flags:
     env: str | None = None
     action_limits: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     defaults: bool = False
+    make_env: Callable[[str], gym.Env[Any, Any]] = gym.make
 
 
 class Settings:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from offmap_models.importers.weights import Unit, Unsupported
-from offmap_models.worlds import stacks
+from offmap_models.networks import layer_specs
 
 _JAX_NAMES = {"gelu": "gelu_tanh", "leaky_relu": "leakyrelu", "none": "identity", "swish": "silu"}
 _NO_ACTIVATIONS = {"clip", "flatten", "max_pool", "upsample"}
@@ -17,7 +17,7 @@ _NO_ACTIVATIONS = {"clip", "flatten", "max_pool", "upsample"}
 class Stage(NamedTuple):
     """`tensors` are in the order of the built layer's parameters."""
 
-    layer: stacks.Layer
+    layer: layer_specs.Layer
     tensors: tuple[Tensor, ...] = ()
 
 
@@ -38,7 +38,7 @@ class Style:
         shift = (torch.zeros_like(unit.scale) if unit.shift is None else unit.shift,)
         if self.norm == "rms" and unit.shift is not None:
             raise Unsupported(f"the norm after {unit.name!r} has a bias, though the config calls it an RMS norm")
-        layer = stacks.Norm(kind=self.norm, units=len(unit.scale), epsilon=self.epsilon)
+        layer = layer_specs.Norm(kind=self.norm, units=len(unit.scale), epsilon=self.epsilon)
         return [Stage(layer, (unit.scale, *(shift if self.norm == "layer" else ())))]
 
     def after(self, unit: Unit) -> Stages:
@@ -54,17 +54,17 @@ def jax_activation(name: str) -> str:
 
 
 def _activation(theirs: str, ours: str) -> str:
-    if ours not in stacks.OPERATIONS or ours in _NO_ACTIVATIONS:
+    if ours not in layer_specs.OPERATIONS or ours in _NO_ACTIVATIONS:
         raise Unsupported(f"the activation {theirs!r} is unknown")
     return ours
 
 
 def operation(name: str) -> Stages:
-    return [Stage(stacks.Operation(name=name))]
+    return [Stage(layer_specs.Operation(name=name))]
 
 
 def unflatten(channels: int, height: int, width: int) -> Stages:
-    return [Stage(stacks.Unflatten(channels=channels, height=height, width=width))]
+    return [Stage(layer_specs.Unflatten(channels=channels, height=height, width=width))]
 
 
 def _with_bias(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
@@ -72,7 +72,7 @@ def _with_bias(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
 
 
 def linear(unit: Unit) -> Stages:
-    layer = stacks.Linear(inputs=unit.inputs, outputs=unit.outputs, bias=unit.bias is not None, blocks=unit.blocks)
+    layer = layer_specs.Linear(inputs=unit.inputs, outputs=unit.outputs, bias=unit.bias is not None, blocks=unit.blocks)
     weight = unit.weight[0].T if unit.weight.ndim == 3 and unit.blocks == 1 else unit.weight
     return [Stage(layer, _with_bias(weight, unit.bias))]
 
@@ -99,7 +99,7 @@ def conv(unit: Unit, stride: int, padding: int | None = None, *, transposed: boo
     rest = (
         []
         if before == after == both
-        else [Stage(stacks.Pad(before=sign * (before - both), after=sign * (after - both)))]
+        else [Stage(layer_specs.Pad(before=sign * (before - both), after=sign * (after - both)))]
     )
     stages = plain_conv(unit, stride, both, transposed=transposed)
     return stages + rest if transposed else rest + stages
@@ -107,7 +107,7 @@ def conv(unit: Unit, stride: int, padding: int | None = None, *, transposed: boo
 
 def plain_conv(unit: Unit, stride: int, padding: int = 0, *, transposed: bool = False) -> Stages:
     inputs, outputs = (unit.outputs, unit.inputs) if transposed else (unit.inputs, unit.outputs)
-    layer = stacks.Conv(
+    layer = layer_specs.Conv(
         inputs=inputs,
         outputs=outputs,
         kernel=unit.weight.shape[-1],
@@ -132,10 +132,10 @@ def fork(join: Literal["concatenate", "add"], *parts: tuple[int, Stages | None])
     branches, tensors, start = [], list[Tensor](), 0
     for width, stages in parts:
         if stages is not None:
-            branches.append(stacks.Branch(start=start, stop=start + width, layers=tuple(s.layer for s in stages)))
+            branches.append(layer_specs.Branch(start=start, stop=start + width, layers=tuple(s.layer for s in stages)))
             tensors += [tensor for stage in stages for tensor in stage.tensors]
         start += width
-    return [Stage(stacks.Fork(join=join, branches=tuple(branches)), tuple(tensors))]
+    return [Stage(layer_specs.Fork(join=join, branches=tuple(branches)), tuple(tensors))]
 
 
 def vector_decoder(trunk: Sequence[Unit], heads: Sequence[Unit], style: Style, deter: int) -> Stages:

@@ -1,20 +1,18 @@
 """Environments and policies by name."""
 
 import re
-from collections.abc import Callable, Iterator
 from copy import deepcopy
 from importlib import import_module
 from pkgutil import resolve_name
-from typing import Any, TypeAlias
 
 import gymnasium as gym
 import numpy as np
 
 from offmap.errors import InputError
-from offmap_models.references import resolve
+from offmap_models.common.user_code import resolve
+from offmap_models.drills.playing import Env, Policy, play
 
-Env: TypeAlias = gym.Env[Any, Any]
-Policy: TypeAlias = Callable[[Any], Any]
+__all__ = ["POLICIES", "TASKS", "make_env", "make_policy", "make_task", "play"]
 
 # Named, not imported, so that a task's simulator is needed only when the task is.
 TASKS: dict[str, tuple[str, ...]] = {
@@ -77,18 +75,3 @@ def make_policy(name: str, env: Env, seed: int) -> Policy:
     if ":" in name:
         return resolve(name)
     raise InputError(f"unknown policy {name}: use random, {', '.join(POLICIES)} or module:callable")
-
-
-def play(env: Env, policy: Policy, seed: int, max_steps: int | None = None) -> Iterator[tuple[Any, Any, Any]]:
-    """One episode, as rows of (action, observation, info). Row 0 has the action None.
-
-    After row 0, `info` also holds the step's `reward` and `terminated`.
-    """
-    observation, info = env.reset(seed=seed)
-    yield None, observation, info
-    steps, done = 0, False
-    while not done and steps != max_steps:
-        action = policy(observation)
-        observation, reward, terminated, truncated, info = env.step(action)
-        yield action, observation, info | {"reward": reward, "terminated": terminated}
-        steps, done = steps + 1, terminated or truncated

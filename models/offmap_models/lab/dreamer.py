@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from offmap.spaces import Array, Steps
-from offmap_models.progress import tracked
+from offmap_models.common.progress import tracked
+from offmap_models.networks.layers import sample
 from offmap_models.worlds.encoding import InputEncoder
 from offmap_models.worlds.latent import LatentModel
-from offmap_models.worlds.layers import sample
 
 _HORIZON = 15
 _DISCOUNT = 0.95

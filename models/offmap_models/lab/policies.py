@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 
 from offmap.errors import InputError
-from offmap_models.lab.catalog import Policy
+from offmap_models.drills.playing import Policy
 
 _GAIT_STEPS = 12
 _GOLDEN_ANGLE = 2.4

@@ -8,8 +8,8 @@ from typing import Protocol, Self
 import numpy as np
 
 from offmap.spaces import Array, Spaces
-from offmap_models.progress import tracked
-from offmap_models.readers.episode import Episode
+from offmap_models.common.progress import tracked
+from offmap_models.logs.episode import Episode
 
 
 class Sampler(Protocol):

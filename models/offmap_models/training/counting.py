@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from offmap.spaces import Array, Key, Spaces
-from offmap_models.model import TRAINED_ON, Model, create_model
-from offmap_models.progress import tracked
-from offmap_models.readers.episode import Episode
+from offmap_models.common.progress import tracked
+from offmap_models.logs.episode import Episode
+from offmap_models.storage.model_folder import TRAINED_ON, Model, create_model
 from offmap_models.worlds.tabular import Tabular, TabularConfig
 
 

@@ -17,10 +17,10 @@ from safetensors.torch import load_file, save
 
 from offmap.errors import InputError, OffmapError
 from offmap.files import write_atomically
-from offmap_models.progress import fraction_bar
+from offmap_models.common.progress import fraction_bar
 from offmap_models.training.buffer import Sampler
 from offmap_models.training.learner import Learner
-from offmap_models.worlds import Preset
+from offmap_models.worlds.families import Preset
 
 _CHECKPOINT_SECONDS = 60
 _WARM_UP_UPDATES = 20

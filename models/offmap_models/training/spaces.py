@@ -9,7 +9,7 @@ import numpy as np
 
 from offmap.errors import InputError
 from offmap.spaces import Actions, Key, Spaces, is_image
-from offmap_models.readers.episode import Episode, blamed
+from offmap_models.logs.episode import Episode, blamed
 
 logger = logging.getLogger(__name__)
 _LARGEST_SIDE = 64

@@ -13,10 +13,10 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from offmap.spaces import Spaces
-from offmap_models.scoring.formulas import pp_mare
-from offmap_models.worlds.denoisers import SIGMA_DATA, TileDenoiser, UNetDenoiser
+from offmap_models.networks.denoisers import SIGMA_DATA, TileDenoiser, UNetDenoiser
+from offmap_models.networks.formulas import pp_mare
+from offmap_models.networks.observation_grids import Planes, Tiling
 from offmap_models.worlds.interface import Prediction, Sequences, TrainableWorldModel
-from offmap_models.worlds.planes import Planes, Tiling
 
 _TILE = 8
 _LOG_SIGMA_DEVIATION = 1.2

@@ -7,10 +7,11 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from offmap.spaces import Spaces
-from offmap_models.worlds.config import LatentConfig
-from offmap_models.worlds.latent import Codec, LatentModel
-from offmap_models.worlds.layers import gated, mode
-from offmap_models.worlds.stacks import Stack, build_stack
+from offmap_models.networks.autoencoder import Codec
+from offmap_models.networks.config import LatentConfig
+from offmap_models.networks.layer_specs import Stack, build_stack
+from offmap_models.networks.layers import gated, mode
+from offmap_models.worlds.latent import LatentModel
 
 
 class DreamerConfig(LatentConfig):

@@ -1,6 +1,6 @@
 """What every recurrent state-space model shares. Its state is [deter, stoch]: h_t, then z_t."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -9,33 +9,11 @@ from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from offmap.spaces import Spaces
-from offmap_models.scoring.formulas import kl
-from offmap_models.worlds.config import LatentConfig
+from offmap_models.networks.autoencoder import Codec
+from offmap_models.networks.config import LatentConfig
+from offmap_models.networks.formulas import kl
+from offmap_models.networks.layers import mode, sample
 from offmap_models.worlds.interface import Prediction, Sequences, TrainableWorldModel
-from offmap_models.worlds.layers import mode, sample
-
-
-class Codec(nn.Module, ABC):
-    """Whole observations to embeddings, and states back to observations in the environment's units."""
-
-    embedding_size: int
-
-    @abstractmethod
-    def fit_scales(self, observation: Mapping[str, Tensor]) -> None: ...
-
-    def prepare(self, observation: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """The observation as `encode` and `error` take it, so that training need convert it only once."""
-        return observation
-
-    @abstractmethod
-    def encode(self, observation: Mapping[str, Tensor]) -> Tensor: ...
-
-    @abstractmethod
-    def decode(self, features: Tensor) -> dict[str, Tensor]: ...
-
-    @abstractmethod
-    def error(self, features: Tensor, observation: Mapping[str, Tensor]) -> Tensor:
-        """The negative log-likelihood of each row under unit Gaussians, less its constant."""
 
 
 def distinct(imagined: Tensor, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:

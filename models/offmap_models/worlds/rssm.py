@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from offmap.spaces import Spaces
-from offmap_models.worlds.coders import Coders
-from offmap_models.worlds.config import RSSMConfig
+from offmap_models.networks.autoencoder import Coders
+from offmap_models.networks.config import RSSMConfig
+from offmap_models.networks.layers import DreamerGRU, mlp, norm_and_activation
 from offmap_models.worlds.latent import LatentModel
-from offmap_models.worlds.layers import DreamerGRU, mlp, norm_and_activation
 
 
 class RSSM(LatentModel):

@@ -12,10 +12,10 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from offmap.spaces import Spaces
-from offmap_models.worlds.attention import WindowedTransformer
+from offmap_models.networks.attention import WindowedTransformer
+from offmap_models.networks.observation_grids import Planes, TileLinear
+from offmap_models.networks.tokenizer import Tokenizer, TokenizerConfig
 from offmap_models.worlds.interface import Prediction, Sequences, TrainableWorldModel
-from offmap_models.worlds.planes import Planes, TileLinear
-from offmap_models.worlds.tokenizer import Tokenizer, TokenizerConfig
 
 
 class TransformerConfig(BaseModel):

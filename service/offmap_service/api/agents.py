@@ -5,12 +5,12 @@ from typing import Literal
 
 from fastapi import APIRouter, Response
 
-from offmap.verdict import Verdict, finite
+from offmap.protocol.verdict import Verdict, finite
+from offmap_service.agents.session import TRACE_COLUMNS, Session, Status
 from offmap_service.api.common import TheService, json_response
 from offmap_service.api.guard import OPERATOR
 from offmap_service.errors import Refused
-from offmap_service.service import Service
-from offmap_service.session import TRACE_COLUMNS, Session, Status
+from offmap_service.replica.service import Service
 
 router = APIRouter(prefix="/v1/agents", tags=["agents"], dependencies=[OPERATOR])
 
@@ -45,12 +45,12 @@ class Trace:
 @router.get("", response_model=list[Agent])
 async def list_agents(service: TheService) -> Response:
     """The agents on the replica that answers."""
-    return json_response([_describe(service, session) for session in service.roster.sessions.values()])
+    return json_response([_describe(service, session) for session in service.registry.sessions.values()])
 
 
 @router.get("/{agent:path}/trace", response_model=Trace)
 async def trace(service: TheService, agent: str) -> Response:
-    if (session := service.roster.sessions.get(agent)) is None:
+    if (session := service.registry.sessions.get(agent)) is None:
         raise Refused(404, f"agent {agent!r} is not on this replica")
     columns = {name: [finite(value) for value in session.traced(name)] for name in TRACE_COLUMNS}
     steps = [int(step) for step in session.traced("step")]
@@ -66,7 +66,7 @@ def _describe(service: Service, session: Session) -> Agent:
         labels=session.labels,
         transport="http" if session.peer is None else "websocket",
         status=session.status(service.settings.silent_seconds),
-        shadow=service.judging.in_shadow(session),
+        shadow=service.processor.in_shadow(session),
         confirmed=session.held is not None and session.held.id in session.confirmed,
         idle_seconds=session.idle_seconds,
     )

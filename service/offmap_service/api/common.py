@@ -7,8 +7,8 @@ from fastapi import Depends, Response
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from starlette.requests import HTTPConnection
 
-from offmap.halt import MAX_NAME, MAX_REASON, check_name
-from offmap_service.service import Service
+from offmap.protocol.halt import MAX_NAME, MAX_REASON, check_name
+from offmap_service.replica.service import Service
 
 
 def service_of(connection: HTTPConnection) -> Service:

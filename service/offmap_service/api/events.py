@@ -12,8 +12,8 @@ from fastapi.responses import StreamingResponse
 from offmap_service.api.common import TheService, json_response
 from offmap_service.api.guard import OPERATOR
 from offmap_service.errors import Unavailable
-from offmap_service.events import Event
-from offmap_service.service import Service
+from offmap_service.replica.service import Service
+from offmap_service.stores.events import Event
 
 router = APIRouter(prefix="/v1", tags=["halts"], dependencies=[OPERATOR])
 
@@ -27,7 +27,7 @@ _MEDIA_TYPE = "text/event-stream"
 @router.get("/audit", response_model=list[Event])
 async def audit(service: TheService, limit: Annotated[int, Query(ge=1, le=10_000)] = 1000) -> Response:
     """Who raised, confirmed, cleared, shadowed and swapped what, and why. Newest first."""
-    return json_response(await service.ledger.ask(lambda: service.ledger.store.latest_events(limit)))
+    return json_response(await service.store_sync.ask(lambda: service.store_sync.store.latest_events(limit)))
 
 
 @router.get("/events", response_class=Response, responses={200: {"content": {_MEDIA_TYPE: {}}}})
@@ -40,19 +40,19 @@ async def events(
     if service.listeners >= MAX_LISTENERS:
         raise Unavailable(f"a replica streams events to at most {MAX_LISTENERS} listeners")
     headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    cursor = last_event_id or after or service.ledger.cursor
+    cursor = last_event_id or after or service.store_sync.cursor
     return StreamingResponse(_stream(service, cursor), headers=headers, media_type=_MEDIA_TYPE)
 
 
 async def _stream(service: Service, cursor: str) -> AsyncIterator[bytes]:
-    ledger = service.ledger
+    store_sync = service.store_sync
     service.listeners += 1
     try:
         yield b": connected\n\n"
         while not service.closing:
-            news = ledger.news
+            news = store_sync.news
             try:
-                batch = await ledger.ask(partial(ledger.store.events, cursor, _BATCH))
+                batch = await store_sync.ask(partial(store_sync.store.events, cursor, _BATCH))
             except Unavailable:
                 batch = []
             if batch:

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from offmap_service.api.common import service_of
 from offmap_service.api.problems import refusal
 from offmap_service.errors import Refused
-from offmap_service.service import Service
+from offmap_service.replica.service import Service
 from offmap_service.settings import is_loopback
 
 # Probes and scrapers call by whatever address the replica has.

@@ -7,11 +7,11 @@ from typing import Annotated, Literal, TypeAlias
 from fastapi import APIRouter, Path, Query, Response
 from pydantic import BaseModel, Field
 
-from offmap.halt import FLEET, Cause, Halt
+from offmap.protocol.halt import FLEET, Cause, Halt
 from offmap_service.api.common import Body, Name, Signed, TheService, json_response
 from offmap_service.api.guard import AGENT, OPERATOR
 from offmap_service.errors import Refused, Unavailable
-from offmap_service.service import Service
+from offmap_service.replica.service import Service
 from offmap_service.stores.base import KEPT_CLEARED
 
 router = APIRouter(prefix="/v1/halts", tags=["halts"])
@@ -86,16 +86,16 @@ async def _select(service: Service, wanted: Filter) -> list[Halt]:
     halts: dict[str, Halt] = {}
     if not wanted.active:
         with suppress(*[] if wanted.active is False else [Unavailable]):
-            halts = {halt.id: halt for halt in await service.ledger.ask(lambda: _cleared(service, wanted))}
+            halts = {halt.id: halt for halt in await service.store_sync.ask(lambda: _cleared(service, wanted))}
     if wanted.active is not False:
-        active = map(service.halting.shown, filter(wanted.admits, service.book.active.values()))
+        active = map(service.halt_manager.shown, filter(wanted.admits, service.active_halts.active.values()))
         halts = {halt.id: halt for halt in active} | halts
     return sorted(halts.values(), key=lambda halt: -halt.time)
 
 
 def _cleared(service: Service, wanted: Filter) -> list[Halt]:
     narrowed = wanted.agent or wanted.cause or wanted.model or wanted.label
-    halts = service.ledger.store.cleared(KEPT_CLEARED if narrowed else wanted.limit)
+    halts = service.store_sync.store.cleared(KEPT_CLEARED if narrowed else wanted.limit)
     return [halt for halt in halts if wanted.admits(halt)][: wanted.limit]
 
 
@@ -106,7 +106,7 @@ def _cleared(service: Service, wanted: Filter) -> list[Halt]:
     responses={202: {"model": Halt, "description": "The store is down: so far, only this replica has the halt."}},
 )
 async def raise_halt(service: TheService, body: Raising) -> Response:
-    session = service.roster.sessions.get(body.agent)
+    session = service.registry.sessions.get(body.agent)
     halt = Halt(
         agent=body.agent,
         cause="operator",
@@ -116,37 +116,37 @@ async def raise_halt(service: TheService, body: Raising) -> Response:
         model=session.served.name if session else None,
         labels=session.labels if session else {},
     )
-    service.halting.raise_halt(halt)
-    stored = await service.ledger.flush(0 if service.ledger.read_problem else _STORE_SECONDS)
+    service.halt_manager.raise_halt(halt)
+    stored = await service.store_sync.flush(0 if service.store_sync.read_problem else _STORE_SECONDS)
     return json_response(halt, 200 if stored else 202)
 
 
 @router.post("/clear", dependencies=[OPERATOR])
 async def clear_halts(service: TheService, body: ClearingMany) -> list[Halt]:
     """Clear all of these, or none if an id is unknown."""
-    return await service.halting.clear(body.ids, body.by, body.reason, body.outcome)
+    return await service.halt_manager.clear(body.ids, body.by, body.reason, body.outcome)
 
 
 @router.get("/{id}", dependencies=[AGENT])
 async def get_halt(service: TheService, id: HaltId) -> Halt:
-    return service.halting.shown(await service.halting.find(id))
+    return service.halt_manager.shown(await service.halt_manager.find(id))
 
 
 @router.post("/{id}/clear", dependencies=[OPERATOR])
 async def clear_halt(service: TheService, id: HaltId, body: Clearing) -> Halt:
     """Permit the agent to restart. Clearing a halt again changes nothing."""
-    return (await service.halting.clear([id], body.by, body.reason, body.outcome))[0]
+    return (await service.halt_manager.clear([id], body.by, body.reason, body.outcome))[0]
 
 
 @router.post("/{id}/confirm", dependencies=[AGENT])
 async def confirm_halt(service: TheService, id: HaltId, body: Confirming | None = None) -> Halt:
     """Report that the machine has stopped."""
-    halt, agent = await service.halting.find(id), body.agent if body else None
+    halt, agent = await service.halt_manager.find(id), body.agent if body else None
     if agent and halt.agent not in (agent, FLEET):
         raise Refused(409, f"halt {halt.id} is for agent {halt.agent!r}, not {agent!r}")
-    service.halting.confirm(halt, agent)
-    if service.ledger.store.local:
-        await service.ledger.flush(_STORE_SECONDS)
+    service.halt_manager.confirm(halt, agent)
+    if service.store_sync.store.local:
+        await service.store_sync.flush(_STORE_SECONDS)
     return await get_halt(service, id)
 
 
@@ -158,7 +158,7 @@ async def confirm_halt(service: TheService, id: HaltId, body: Confirming | None 
 )
 async def get_evidence(service: TheService, id: HaltId) -> Response:
     """The steps that led to the halt, which `offmap replay` scores to the same result."""
-    halt = await service.halting.find(id)
-    data = await service.halting.evidence(halt)
+    halt = await service.halt_manager.find(id)
+    data = await service.halt_manager.evidence(halt)
     disposition = f'attachment; filename="halt-{halt.id}.npz"'
     return Response(data, media_type="application/octet-stream", headers={"Content-Disposition": disposition})

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from fastapi import APIRouter
 from pydantic import Field
 
+from offmap.protocol.messages import Source
+from offmap.protocol.verdict import finite
 from offmap.spaces import Spaces
-from offmap.verdict import finite
-from offmap.wire import Source
 from offmap_service.api.common import Body, Name, Reason, TheService
 from offmap_service.api.guard import AGENT, OPERATOR
-from offmap_service.catalog import Served
-from offmap_service.service import Service
+from offmap_service.models.served_models import Served
+from offmap_service.replica.service import Service
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
 
@@ -49,29 +49,29 @@ class Swapping(RollingBack):
 
 @router.get("", dependencies=[AGENT])
 async def list_models(service: TheService) -> list[ServedModel]:
-    return [_describe(service, served) for served in service.catalog.served.values()]
+    return [_describe(service, served) for served in service.served_models.served.values()]
 
 
 @router.put("/{name}", dependencies=[OPERATOR])
 async def swap_model(service: TheService, name: str, body: Swapping) -> ServedModel:
     """Serve another model under this name, on every replica. Agents stay connected."""
-    served = service.catalog.find(name)
-    await service.catalog.swap(served, body.model, body.by, body.reason, service.ledger)
+    served = service.served_models.find(name)
+    await service.served_models.swap(served, body.model, body.by, body.reason, service.store_sync)
     return _describe(service, served)
 
 
 @router.post("/{name}/rollback", dependencies=[OPERATOR])
 async def roll_back_model(service: TheService, name: str, body: RollingBack | None = None) -> ServedModel:
     """Undo the latest swap."""
-    served, body = service.catalog.find(name), body or RollingBack()
-    await service.catalog.swap(served, None, body.by, body.reason, service.ledger)
+    served, body = service.served_models.find(name), body or RollingBack()
+    await service.served_models.swap(served, None, body.by, body.reason, service.store_sync)
     return _describe(service, served)
 
 
 def _describe(service: Service, served: Served) -> ServedModel:
-    model, judge, sources = served.current.model, served.current.first_judge, list(served.current.judges)
+    model, detector, sources = served.current.model, served.current.first_detector, list(served.current.detectors)
     calibration = model.calibrations.get(sources[0])
-    unprotected = "not calibrated: steps are scored, but no novelty halts anybody" if judge.rule is None else None
+    unprotected = "not calibrated: steps are scored, but no novelty halts anybody" if detector.rule is None else None
     return ServedModel(
         name=served.name,
         model=model.name,
@@ -81,12 +81,12 @@ def _describe(service: Service, served: Served) -> ServedModel:
         h_size=model.h_size,
         sources=sources,
         calibrated=calibration is not None,
-        rule=judge.rule,
-        threshold=finite(judge.threshold),
-        warning_level=finite(judge.warning_level),
-        budget=calibration.budget_text() if calibration and judge.rule == "cusum" else None,
-        scores=list(judge.names),
-        agents=sum(session.served is served for session in service.roster.sessions.values()),
+        rule=detector.rule,
+        threshold=finite(detector.threshold),
+        warning_level=finite(detector.warning_level),
+        budget=calibration.budget_text() if calibration and detector.rule == "cusum" else None,
+        scores=list(detector.names),
+        agents=sum(session.served is served for session in service.registry.sessions.values()),
         previous=(served.name, *served.history)[-2] if served.history else None,
         warning=served.problem or unprotected,
     )

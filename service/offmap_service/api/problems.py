@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from offmap.errors import OffmapError
 from offmap_service.api.common import service_of
 from offmap_service.errors import status_of
-from offmap_service.service import Service
+from offmap_service.replica.service import Service
 
 _LONGEST_DETAIL = 500
 

@@ -5,10 +5,10 @@ import time
 from fastapi import APIRouter
 from pydantic import Field
 
-from offmap.halt import check_agent
+from offmap.protocol.halt import check_agent
 from offmap_service.api.common import Name, Signed, TheService
 from offmap_service.api.guard import OPERATOR
-from offmap_service.events import Event, Scope, Shadow
+from offmap_service.stores.events import Event, Scope, Shadow
 
 router = APIRouter(prefix="/v1/shadows", tags=["halts"], dependencies=[OPERATOR])
 
@@ -23,17 +23,17 @@ class Shadowing(Signed):
 
 @router.get("")
 async def list_shadows(service: TheService) -> list[Shadow]:
-    return service.book.shadows()
+    return service.active_halts.shadows()
 
 
 @router.post("")
 async def set_shadow(service: TheService, body: Shadowing) -> Shadow:
     """Report novelty without halting for it, for a time. Halts that stand are not lifted."""
     if body.scope == "model":
-        service.catalog.find(body.name)
+        service.served_models.find(body.name)
     else:
         check_agent(body.name)
     now = time.time()
     shadow = Shadow(scope=body.scope, name=body.name, until=now + body.seconds, by=body.by, reason=body.reason)
-    await service.ledger.commit([Event(kind="shadow", by=body.by, reason=body.reason, time=now, shadow=shadow)])
+    await service.store_sync.commit([Event(kind="shadow", by=body.by, reason=body.reason, time=now, shadow=shadow)])
     return shadow

@@ -12,17 +12,17 @@ from pydantic import BaseModel, Field, ValidationError
 from starlette.requests import ClientDisconnect
 
 from offmap.errors import InputError, NotFinite, OffmapError
-from offmap.tape import Entry, Tape
-from offmap.verdict import Verdict
-from offmap.wire import Source
-from offmap_models.model import Model
+from offmap.protocol.history import Entry, StepHistory
+from offmap.protocol.messages import Source
+from offmap.protocol.verdict import Verdict
+from offmap_models.storage.model_folder import Model
+from offmap_service.agents.session import Session
 from offmap_service.api.common import json_response, service_of
 from offmap_service.api.guard import AGENT
 from offmap_service.api.problems import first_fault, refusal
-from offmap_service.catalog import Version
 from offmap_service.errors import Refused, status_of
-from offmap_service.service import Service
-from offmap_service.session import Session
+from offmap_service.models.served_models import LoadedModel
+from offmap_service.replica.service import Service
 
 router = APIRouter(tags=["agents"])
 
@@ -65,12 +65,12 @@ _BODY = {"required": True, "content": {"application/json": {"schema": StepReques
 async def take_step(agent: str, request: Request) -> Response:
     """Judge one step. A step that is refused in mid-episode also halts the agent."""
     service, body = service_of(request), bytearray()
-    session = service.roster.sessions.get(agent)
+    session = service.registry.sessions.get(agent)
     running = session is not None and session.position is not None and session.held is None
     response = await _answer(service, agent, request, body)
     if response.status_code != 200 and not running:
         # No halt waits for this answer.
-        await asyncio.sleep(service.pacer.pause(len(body)))
+        await asyncio.sleep(service.throttle.pause(len(body)))
     return response
 
 
@@ -80,10 +80,10 @@ async def _answer(service: Service, agent: str, request: Request, body: bytearra
         await _receive(service, request, body)
         _check_lists(service, body)
         step = _parse(body)
-        await service.roster.await_handover(agent, None)
+        await service.registry.await_handover(agent, None)
         session = _session(service, agent, step)
     except OffmapError as error:
-        return await _refuse(service, service.roster.sessions.get(agent), step, error)
+        return await _refuse(service, service.registry.sessions.get(agent), step, error)
     async with session.turn:
         try:
             await _judge(service, session, step)
@@ -109,7 +109,7 @@ async def _receive(service: Service, request: Request, body: bytearray) -> None:
 
 def _check_lists(service: Service, body: bytearray) -> None:
     """Lists are what makes JSON slow to parse, and counting them is quick. An image has at most one for each pixel."""
-    keys = [served.current.model.spaces.observations.values() for served in service.catalog.served.values()]
+    keys = [served.current.model.spaces.observations.values() for served in service.served_models.served.values()]
     limit = _SPARE_LISTS + max(sum(math.prod((key.source_shape or key.shape)[:2]) for key in each) for each in keys)
     if body.count(b"[") + body.count(b"{") > limit:
         raise Refused(413, f"the body is too large: a step for this service has at most {limit} lists and objects")
@@ -131,27 +131,27 @@ def _body_limit(service: Service) -> int:
         numbers = sum(key.width for key in keys if key.kind != "image") + model.h_size
         return pixels * _BYTES_PER_PIXEL + numbers * _BYTES_PER_NUMBER
 
-    largest = max(needed(served.current.model) for served in service.catalog.served.values())
+    largest = max(needed(served.current.model) for served in service.served_models.served.values())
     return min(service.settings.max_message, _SPARE_BYTES + largest)
 
 
 def _session(service: Service, agent: str, step: StepRequest) -> Session:
-    session = service.roster.sessions.get(agent)
+    session = service.registry.sessions.get(agent)
     if session is None or session.peer is not None:
         session = service.new_session(agent, step.model, step.labels, step.shadow)
-        service.roster.add(session)
+        service.registry.add(session)
     session.seen = time.monotonic()
     return session
 
 
 async def _judge(service: Service, session: Session, step: StepRequest) -> None:
-    served = service.catalog.find(step.model or session.served.name)
+    served = service.served_models.find(step.model or session.served.name)
     if step.first:
         service.check_wishes(step.labels, step.shadow)
     elif session.position is None and session.held is not None:
         return  # Its episode ended with an earlier process, but its halt did not.
     else:
-        service.judging.position(session, step.source)
+        service.processor.position(session, step.source)
         if served is not session.served:
             raise InputError(f"this episode began with model {session.served.name}, not {served.name}")
     data = _pack(step, served.current if step.first else session.version, served.name)
@@ -161,18 +161,18 @@ async def _judge(service: Service, session: Session, step: StepRequest) -> None:
         _keep_evidence(service, session)
         session.served, session.version, session.source, session.position = served, served.current, step.source, None
         session.labels, session.shadow = step.labels, step.shadow
-        service.roster.drop_tape(session)
+        service.registry.drop_tape(session)
     await _score(service, session, data)
     session.seq, session.checksum = step.seq, checksum
 
 
-def _pack(step: StepRequest, version: Version, model: str) -> bytes:
+def _pack(step: StepRequest, version: LoadedModel, model: str) -> bytes:
     if step.action is None and not step.first:
         raise InputError('the action is missing: only a step with "first": true has none')
-    spaces, h_size = version.model.spaces, version.judge(step.source).h_size
+    spaces, h_size = version.model.spaces, version.detector(step.source).h_size
     action = None if step.first else step.action
     packed = spaces.pack(step.observation, action, step.h, h_size=h_size, taker=f"model {model}")
-    # A NaN is no mistake in the request: it goes on to the judge, and comes back as a halted verdict.
+    # A NaN is no mistake in the request: it goes on to the detector, and comes back as a halted verdict.
     if (fault := spaces.fault(packed, step.first)) and not isinstance(fault, NotFinite):
         raise fault
     return packed.tobytes()
@@ -195,18 +195,18 @@ def _is_retry(session: Session, step: StepRequest, checksum: int) -> bool:
 
 async def _score(service: Service, session: Session, data: bytes) -> None:
     source, number = session.source, session.position.step if session.position else 0
-    tape = service.roster.tape(session, len(data) + session.version.judge(source).initial_state().nbytes)
-    if number and source in session.served.current.judges and service.judging.should_move(session, first=False):
+    tape = service.registry.tape(session, len(data) + session.version.detector(source).initial_state().nbytes)
+    if number and source in session.served.current.detectors and service.processor.should_move(session, first=False):
         await _move(service, session, tape, number)
     entry = Entry(number, time.time(), data)
-    reply = await service.judging.step(session, number, source, data)
+    reply = await service.processor.step(session, number, source, data)
     tape.entries.append(entry)
     tape.note(entry, reply, session.version.terms[source].judge)
 
 
-async def _move(service: Service, session: Session, tape: Tape, number: int) -> None:
+async def _move(service: Service, session: Session, tape: StepHistory, number: int) -> None:
     session.version, tape.judged = session.served.current, number
-    await service.judging.restore(session, tape.restore(session.version.terms[session.source].judge, number))
+    await service.processor.restore(session, tape.restore(session.version.terms[session.source].judge, number))
 
 
 async def _refuse(service: Service, session: Session | None, step: StepRequest | None, error: OffmapError) -> Response:
@@ -217,16 +217,16 @@ async def _refuse(service: Service, session: Session | None, step: StepRequest |
     if is_nan and first:
         session.rearm()
     if not isinstance(error, _Stale):
-        await service.judging.refuse(session, error, halt=is_nan or (session.position is not None and not first))
+        await service.processor.refuse(session, error, halt=is_nan or (session.position is not None and not first))
     _keep_evidence(service, session)
     if session.latest is None and session.tape is None:
-        service.roster.remove(session)
+        service.registry.remove(session)
     held = session.held
     return refusal(service, status_of(error), str(error), halted=held is not None, halt_id=held and held.id)
 
 
 def _keep_evidence(service: Service, session: Session) -> None:
     if session.held is not None and session.tape is not None:
-        for halt in service.book.standing(session.agent):
+        for halt in service.active_halts.standing(session.agent):
             if halt.agent == session.agent and not halt.evidence and (excerpt := session.tape.evidence()):
-                service.halting.keep_evidence(session, halt, excerpt)
+                service.halt_manager.keep_evidence(session, halt, excerpt)

@@ -1,4 +1,4 @@
-"""The websocket side of the protocol in `offmap.wire`."""
+"""The websocket side of the protocol in `offmap.protocol.messages`."""
 
 import asyncio
 from contextlib import suppress
@@ -7,14 +7,14 @@ from typing import Any
 
 from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 
-from offmap import wire
 from offmap.errors import InputError, OffmapError
-from offmap.halt import FLEET, Halt
+from offmap.protocol import messages
+from offmap.protocol.halt import FLEET, Halt
+from offmap_service.agents.session import Session
 from offmap_service.api.common import service_of
 from offmap_service.api.guard import require
 from offmap_service.api.problems import one_line
 from offmap_service.errors import Unavailable, status_of
-from offmap_service.session import Session
 
 router = APIRouter()
 
@@ -30,7 +30,7 @@ _REFUSED, _RESTARTING, _TRY_LATER = 1008, 1012, 1013
 
 @router.websocket("/v1/agents/{agent:path}/stream")
 async def stream(websocket: WebSocket, agent: str) -> None:
-    await asyncio.sleep(service_of(websocket).pacer.admission_pause())
+    await asyncio.sleep(service_of(websocket).throttle.admission_pause())
     await websocket.accept()
     await _Stream(websocket).run(agent)
 
@@ -57,13 +57,13 @@ class _Stream:
             try:
                 await self._converse()
             finally:
-                self._service.roster.remove(self._session)
+                self._service.registry.remove(self._session)
                 if self._session.latest is None:
-                    self._service.pacer.note_empty_visit()
+                    self._service.throttle.note_empty_visit()
         except OffmapError as error:
             self._service.metrics.refusals.labels(status_of(error)).inc()
             retry = isinstance(error, Unavailable)
-            await self._send(wire.Refusal(one_line(str(error)), retry))
+            await self._send(messages.Refusal(one_line(str(error)), retry))
             await asyncio.sleep(0 if retry else _REFUSED_SECONDS)
             await self._close(_TRY_LATER if retry else _REFUSED, str(error))
         except WebSocketDisconnect as end:
@@ -75,27 +75,27 @@ class _Stream:
         self.instance = hello.instance
         self._session = session = service.new_session(agent, hello.model, hello.labels, hello.shadow, self)
         for claim in hello.halts:
-            await service.ledger.find(claim.id)
-        await service.roster.await_handover(agent, self)
-        other = service.roster.sessions.get(agent)
-        service.roster.add(session)
+            await service.store_sync.find(claim.id)
+        await service.registry.await_handover(agent, self)
+        other = service.registry.sessions.get(agent)
+        service.registry.add(session)
         if other is not None and other.peer is not None:
             service.tasks.spawn(other.peer.dismiss("the agent has connected again"))
         for claim in hello.halts:
             self._accept(claim)
 
-    async def _hello(self) -> wire.Hello:
+    async def _hello(self) -> messages.Hello:
         try:
             frame = await asyncio.wait_for(self._receive(), _HELLO_SECONDS)
         except TimeoutError:
             raise InputError(f"no hello within {_HELLO_SECONDS:g} s") from None
         if len(frame) > _MAX_HELLO_CHARACTERS:
             raise InputError(f"a hello has at most {_MAX_HELLO_CHARACTERS} characters")
-        return wire.decode_hello(frame)
+        return messages.decode_hello(frame)
 
     async def _converse(self) -> None:
         await self._welcome()
-        session, judging = self._session, self._service.judging
+        session, processor = self._session, self._service.processor
         while True:
             self._busy = False
             if self._news:
@@ -103,48 +103,48 @@ class _Stream:
             frame = await self._receive()
             self._busy, resetting = True, False
             try:
-                message = wire.decode_from_agent(frame)
-                if not isinstance(message, wire.Step):
+                message = messages.decode_from_agent(frame)
+                if not isinstance(message, messages.Step):
                     await self._attend(message)
-                elif judging.should_move(session, resetting := message.step == 0):
+                elif processor.should_move(session, resetting := message.step == 0):
                     session.version, session.position = session.served.current, None
                     await self._welcome()
                 else:
                     await self._judge(message)
             except OffmapError as error:
                 mid_episode = session.position is not None and not resetting
-                await judging.refuse(session, error, halt=mid_episode)
+                await processor.refuse(session, error, halt=mid_episode)
                 await self._tell()
                 # Any halt has been told by now, so nobody waits for this refusal.
-                await asyncio.sleep(0 if mid_episode else self._service.pacer.pause(len(frame)))
+                await asyncio.sleep(0 if mid_episode else self._service.throttle.pause(len(frame)))
                 raise
 
-    async def _judge(self, step: wire.Step) -> None:
-        reply = await self._service.judging.step(self._session, step.step, step.source, step.data)
+    async def _judge(self, step: messages.Step) -> None:
+        reply = await self._service.processor.step(self._session, step.step, step.source, step.data)
         if self._news:
             await self._tell()
         reply.halt = self._session.held
         await self._send(reply)
 
-    async def _attend(self, message: wire.Restore | wire.Claim | wire.Confirm | wire.Evidence) -> None:
+    async def _attend(self, message: messages.Restore | messages.Claim | messages.Confirm | messages.Evidence) -> None:
         service, session = self._service, self._session
-        if isinstance(message, wire.Restore):
+        if isinstance(message, messages.Restore):
             again, self._may_restore = not self._may_restore, False
             await asyncio.sleep(again * _PAUSE_SECONDS * (1 + len(message.excerpt.steps)))
-            await service.judging.restore(session, message)
+            await service.processor.restore(session, message)
             return
-        if isinstance(message, wire.Claim):
+        if isinstance(message, messages.Claim):
             self._accept(message)
-        elif (halt := service.book.get(message.id)) and halt.agent in (session.agent, FLEET):
-            if isinstance(message, wire.Confirm):
-                service.halting.confirm(halt, session.agent)
+        elif (halt := service.active_halts.get(message.id)) and halt.agent in (session.agent, FLEET):
+            if isinstance(message, messages.Confirm):
+                service.halt_manager.confirm(halt, session.agent)
             else:
-                service.halting.keep_evidence(session, halt, message.excerpt)
+                service.halt_manager.keep_evidence(session, halt, message.excerpt)
         await asyncio.sleep(_PAUSE_SECONDS)
 
-    def _accept(self, claim: wire.Claim) -> None:
+    def _accept(self, claim: messages.Claim) -> None:
         agent = self._session.agent
-        self._service.halting.accept_claim(self._session, claim)
+        self._service.halt_manager.accept_claim(self._session, claim)
         # If it is not in force under this id, the client is told so next.
         self._told[claim.id] = Halt(
             id=claim.id, agent=FLEET if claim.fleet else agent, cause=claim.cause, reason=claim.reason, by=agent
@@ -167,12 +167,12 @@ class _Stream:
             if (halt := self._next_notice()) is None:
                 self._news = False
                 return
-            await self._send(wire.Notice(halt))
+            await self._send(messages.Notice(halt))
 
     def _next_notice(self) -> Halt | None:
         """New halts come before cleared ones, so that the client's latch never opens in between."""
-        book = self._service.book
-        standing = {halt.id: halt for halt in book.standing(self._session.agent)}
+        active_halts = self._service.active_halts
+        standing = {halt.id: halt for halt in active_halts.standing(self._session.agent)}
         for halt in standing.values():
             if halt.id not in self._told:
                 self._told[halt.id] = halt
@@ -190,8 +190,8 @@ class _Stream:
             raise WebSocketDisconnect(message["code"])
         return message["text"] if message.get("bytes") is None else message["bytes"]
 
-    async def _send(self, message: wire.FromService) -> None:
-        frame = wire.encode(message)
+    async def _send(self, message: messages.FromService) -> None:
+        frame = messages.encode(message)
         # What a departed client sent last, its confirmation and evidence, must still be read.
         try:  # noqa: SIM105
             await self._websocket.send({"type": "websocket.send", "text" if isinstance(frame, str) else "bytes": frame})

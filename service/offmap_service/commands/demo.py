@@ -7,6 +7,6 @@ import click
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="The service's port; 0 takes a free one.")
 def demo(stay: bool, agents: int, port: int) -> None:
     """Start the service, run a real agent, break its world, and watch it halt."""
-    from offmap_service.demo import run_demo
+    from offmap_service.demo.story import run_demo
 
     run_demo(port, agents if stay else None)

@@ -8,10 +8,10 @@ import click
 
 from offmap.errors import InputError
 from offmap.files import write_atomically
-from offmap_models.commands import options
+from offmap_models.commands import log_options, options
 
 if TYPE_CHECKING:
-    from offmap_models.replay import Replay
+    from offmap_models.monitoring.replay import Replay
 
 logger = logging.getLogger(__name__)
 
@@ -29,10 +29,10 @@ logger = logging.getLogger(__name__)
 @click.option("--rule", help="cusum (the default), kl-bound, pp-mare:THRESHOLD or page-hinkley[:THRESHOLD].")
 @click.option("--ignore-h", is_flag=True, help="Let the model keep its own h, even if the episodes log one.")
 @options.scoring_device_option
-@options.episodes
+@log_options.episodes
 def replay(
     model_name: str,
-    logs: options.Logs,
+    logs: log_options.Logs,
     as_json: bool,
     report_path: Path | None,
     rule: str | None,
@@ -40,14 +40,14 @@ def replay(
     device: str,
 ) -> None:
     """Score logged episodes, and say where the service would have halted."""
-    from offmap_models.json_lines import write_json_line
-    from offmap_models.model import Model
-    from offmap_models.replay import replay
+    from offmap_models.common.json_lines import write_json_line
+    from offmap_models.loading.open_model import open_model
+    from offmap_models.monitoring.replay import replay
     from offmap_service.console.report import Report
 
     if report_path:
         _check_destination(report_path)
-    model = Model.open(model_name)
+    model = open_model(model_name)
     episodes = logs.find(model)
     if not model.calibrations and rule is None:
         logger.warning("model %s is UNCALIBRATED and halts nobody: run `offmap calibrate` or name a --rule", model.name)
@@ -84,7 +84,7 @@ def _as_json(result: "Replay") -> dict[str, Any]:
         "halt_step": result.halt_step,
         "cause": result.cause,
         "reason": result.reason,
-        "threshold": result.judge.threshold,
+        "threshold": result.detector.threshold,
         **{name: or_nulls(result.scores.get(name)) for name in ("kl", "kl_bound", "pp_mare")},
         "cusum": or_nulls(result.cusum),
         "scores": result.scores,

@@ -38,6 +38,6 @@ def serve(models: tuple[str, ...], **flags: Any) -> None:
     settings = Settings.read(**flags)
     logging.getLogger("offmap").setLevel(logging.INFO)
 
-    from offmap_service import server
+    from offmap_service.server import run
 
-    server.serve(models, settings)
+    run.serve(models, settings)

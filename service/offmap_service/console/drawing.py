@@ -8,8 +8,8 @@ import numpy as np
 from PIL import Image
 
 from offmap.spaces import Array
-from offmap_models.explanation.place import peak, subject_and_side
-from offmap_models.explanation.scene import Picture, Scene
+from offmap_models.diagnosis.place import peak, subject_and_side
+from offmap_models.monitoring.scene import Picture, Scene
 
 _FEATURES_SHOWN = 4
 # Of 255. Without a floor, the rounding errors of a step in which nothing is wrong would glow.
@@ -24,7 +24,7 @@ def listed(values: Any) -> list[float]:
 
 
 def draw(scene: Scene, first_step: int) -> dict[str, Any]:
-    judge, blame = scene.judge, scene.blame()
+    detector, blame = scene.detector, scene.blame()
     channel = blame.channel if blame else None
     subject, side = subject_and_side(channel or "")
     pictures = sorted(scene.pictures(channel), key=lambda picture: picture.key != subject)
@@ -37,10 +37,10 @@ def draw(scene: Scene, first_step: int) -> dict[str, Any]:
         "subject": subject,
         "side": side,
         "actions": [None if row == 0 else listed(a) for row, a in zip(scene.rows, scene.steps["action"], strict=True)],
-        "scores": {name: listed(values) for name, values in zip(judge.names, scene.scores.T, strict=True)},
+        "scores": {name: listed(values) for name, values in zip(detector.names, scene.scores.T, strict=True)},
         "nominal_highs": {name: listed(values) for name, values in scene.nominal_highs().items()},
         "cusum": None if scene.cusum is None else listed(scene.cusum),
-        "threshold": judge.threshold,
+        "threshold": detector.threshold,
         "pictures": [_picture(picture, scene.focus) for picture in pictures],
         "feature_count": len(features),
         "features": [
@@ -49,7 +49,7 @@ def draw(scene: Scene, first_step: int) -> dict[str, Any]:
                 "observed": feature.observed.tolist(),
                 "predicted": feature.predicted.tolist(),
                 "stuck": feature.stuck,
-                "deviation": feature.deviation if judge.scorer.feature_scales else None,
+                "deviation": feature.deviation if detector.scorer.feature_scales else None,
             }
             for feature in features[:_FEATURES_SHOWN]
         ],

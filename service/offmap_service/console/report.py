@@ -12,9 +12,9 @@ import msgspec
 import numpy as np
 
 from offmap.spaces import Array
-from offmap_models.explanation.scene import Scene
-from offmap_models.model import Model
-from offmap_models.replay import Replay, start_of
+from offmap_models.monitoring.replay import Replay, start_of
+from offmap_models.monitoring.scene import Scene
+from offmap_models.storage.model_folder import Model
 from offmap_service.console.assets import FILES, content_security_policy
 from offmap_service.console.drawing import draw, listed
 
@@ -55,10 +55,10 @@ class Report:
     def _scene(self, replay: Replay) -> msgspec.Raw | None:
         if replay.halt_step is None or self._scenes >= _MOST_SCENES or self._scene_bytes >= _MOST_SCENE_BYTES:
             return None
-        judge, focus = replay.judge, replay.halt_step - replay.first_step
-        start = start_of(judge, replay.episode)
-        pieces = replay.episode.steps(judge.model.spaces, judge.h_size, first=start[0] == 0)
-        scene = Scene.play(judge, pieces, start, focus, _STEPS_BEFORE, _STEPS_AFTER)
+        detector, focus = replay.detector, replay.halt_step - replay.first_step
+        start = start_of(detector, replay.episode)
+        pieces = replay.episode.steps(detector.model.spaces, detector.h_size, first=start[0] == 0)
+        scene = Scene.play(detector, pieces, start, focus, _STEPS_BEFORE, _STEPS_AFTER)
         drawn = msgspec.json.encode(draw(scene, replay.halt_step - scene.focus))
         self._scenes, self._scene_bytes = self._scenes + 1, self._scene_bytes + len(drawn)
         return msgspec.Raw(drawn)
@@ -85,10 +85,10 @@ def _describe(replay: Replay) -> dict[str, Any]:
         "halt_step": replay.halt_step,
         "cause": replay.cause,
         "reason": replay.reason,
-        "rule": replay.judge.rule,
+        "rule": replay.detector.rule,
         "trace": {
             "x": (rows + replay.first_step).tolist(),
-            "threshold": replay.judge.threshold,
+            "threshold": replay.detector.threshold,
             **{name: listed(values[rows]) for name, values in present.items()},
         },
     }

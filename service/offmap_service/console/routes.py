@@ -9,13 +9,13 @@ from typing import Any
 from fastapi import APIRouter, Response
 from fastapi.responses import FileResponse
 
+from offmap_service.agents.session import TRACE_COLUMNS, Session
 from offmap_service.api.common import TheService, json_response
 from offmap_service.api.guard import OPERATOR
 from offmap_service.api.halts import HaltId
 from offmap_service.console.assets import FILES, MEDIA_TYPES, content_security_policy
 from offmap_service.console.incident import explain
 from offmap_service.errors import Refused
-from offmap_service.session import TRACE_COLUMNS, Session
 
 router = APIRouter(include_in_schema=False)
 
@@ -48,17 +48,17 @@ async def file(name: str) -> Response:
 @router.get("/console/fleet", dependencies=[OPERATOR])
 async def fleet(service: TheService) -> Response:
     """Polled every second, so it is leaner than /v1/agents. `revision` changes when the halts do."""
-    settings, ledger, served = service.settings, service.ledger, service.catalog.served
+    settings, store_sync, served = service.settings, service.store_sync, service.served_models.served
     return json_response(
         {
             "replica": f"{socket.gethostname()}:{settings.port}",
             "time": time.time(),
-            "revision": f"{ledger.cursor} {len(ledger.outbox)} {len(service.book.active)}",
-            "problem": ledger.read_problem or ledger.write_problem,
-            "unguarded": [name for name, each in served.items() if each.current.first_judge.rule is None],
+            "revision": f"{store_sync.cursor} {len(store_sync.outbox)} {len(service.active_halts.active)}",
+            "problem": store_sync.read_problem or store_sync.write_problem,
+            "unguarded": [name for name, each in served.items() if each.current.first_detector.rule is None],
             "agents": [
-                _agent(session, settings.silent_seconds, service.judging.in_shadow(session))
-                for session in service.roster.sessions.values()
+                _agent(session, settings.silent_seconds, service.processor.in_shadow(session))
+                for session in service.registry.sessions.values()
             ],
         }
     )
@@ -94,7 +94,7 @@ def _recent_cusum(session: Session) -> list[float]:
 
 @router.get("/console/scenes/{id}", dependencies=[OPERATOR])
 async def scene(service: TheService, id: HaltId) -> Response:
-    halt = await service.halting.find(id)
-    evidence = await service.halting.evidence(halt)
-    served = service.catalog.find(halt.model)
+    halt = await service.halt_manager.find(id)
+    evidence = await service.halt_manager.evidence(halt)
+    served = service.served_models.find(halt.model)
     return await asyncio.wrap_future(_drawing.submit(lambda: json_response(explain(halt, evidence, served))))

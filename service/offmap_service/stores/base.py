@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 import msgspec
 
 from offmap.errors import InputError
-from offmap.halt import Halt
-from offmap_service.events import Event, merge
+from offmap.protocol.halt import Halt
+from offmap_service.stores.events import Event, merge
 
 FORMAT_VERSION = 1
 KEPT_CLEARED = 20_000

@@ -12,11 +12,11 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from offmap.errors import InputError
-from offmap.halt import Halt
+from offmap.protocol.halt import Halt
 from offmap_service.errors import Unavailable
-from offmap_service.events import Event
 from offmap_service.stores import base
 from offmap_service.stores.base import Snapshot, decode_event, decode_halt, encode
+from offmap_service.stores.events import Event
 
 _TIMEOUT_SECONDS = 2.0
 

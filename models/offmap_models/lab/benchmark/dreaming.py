@@ -11,21 +11,23 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save
 
+from offmap.envs.recorder import Recorded
 from offmap.errors import InputError
 from offmap.files import write_atomically
-from offmap.recorder import Recorded
-from offmap_models.calibration import calibrate_source
 from offmap_models.detection.budget import Budget
-from offmap_models.judge import Judge
+from offmap_models.drills.playing import play
+from offmap_models.engines.eager import torch_device
 from offmap_models.lab import doorkey
 from offmap_models.lab.benchmark.drills import Drill, Outcome
 from offmap_models.lab.benchmark.suites import SUITES
-from offmap_models.lab.catalog import make_policy, play
+from offmap_models.lab.catalog import make_policy
 from offmap_models.lab.dreamer import ActorCritic, Dreamer, new_actor, posterior_states
-from offmap_models.model import Model, create_model, new_folder
-from offmap_models.readers import find_episodes
-from offmap_models.scoring.eager import torch_device
+from offmap_models.loading.open_model import open_model
+from offmap_models.logs.formats import find_episodes
+from offmap_models.monitoring.detector import Detector
+from offmap_models.storage.model_folder import Model, create_model, new_folder
 from offmap_models.training.buffer import Buffer
+from offmap_models.training.calibration import calibrate_source
 from offmap_models.training.learner import Learner
 from offmap_models.worlds.latent import LatentModel
 
@@ -92,7 +94,7 @@ def train_agent(model: Model, folder: Path, updates: int, episodes: int, device:
 
 def measure(folder: Path, episodes: int, rate: float, seed: int) -> Result:
     """Calibrates on `episodes` of the agent's own, which also give its success rate, and drills on others."""
-    model = Model.open(folder / "model")
+    model = open_model(folder / "model")
     world = model.load()
     assert isinstance(world, LatentModel)
     actor = new_actor(world)
@@ -102,8 +104,8 @@ def measure(folder: Path, episodes: int, rate: float, seed: int) -> Result:
     with TemporaryDirectory() as logs:
         runs = _record(Path(logs), agent, _seeds(seed, 1, episodes))
         calibration = calibrate_source(model, find_episodes([Path(logs)]), Budget(rate), model.h_size)
-    judge = Judge(model.save(model.folder, {"agent": calibration}), "agent")
-    drill = Drill(judge, lambda env, seed: agent, SUITES["doorkey"].window, None, seed, agent.observe)
+    detector = Detector(model.save(model.folder, {"agent": calibration}), "agent")
+    drill = Drill(detector, lambda env, seed: agent, SUITES["doorkey"].window, None, seed, agent.observe)
     novel = {name: drill.novel(name, doorkey.make(name), max(1, episodes // 10)) for name in doorkey.NOVELTIES}
     outcome = Outcome(drill.nominal(doorkey.make(), episodes), novel)
     solved, steps = np.mean([(rewards[-1] > 0, len(rewards)) for rewards in runs], axis=0).tolist()

@@ -12,13 +12,13 @@ import numpy as np
 
 from offmap.errors import InputError
 from offmap.spaces import Array
-from offmap_models.judge import Judge
+from offmap_models.common.progress import tracked
+from offmap_models.drills.env_faults import FAULTS, measure_spreads
+from offmap_models.drills.playing import Env, Policy, play
+from offmap_models.drills.trials import Trial, firings, first_halt, trial
 from offmap_models.lab.benchmark.metrics import Catches, FalseHalts, catches, false_halts, false_halts_allowed
 from offmap_models.lab.benchmark.report import caught_text, figure, table
-from offmap_models.lab.catalog import Env, Policy, play
-from offmap_models.lab.drill import Trial, firings, first_halt, trial
-from offmap_models.lab.faults import FAULTS, measure_spreads
-from offmap_models.progress import tracked
+from offmap_models.monitoring.detector import Detector
 
 _ATTEMPTS_AN_EPISODE = 5
 _SAMPLE_EPISODES = 5
@@ -26,7 +26,7 @@ _SAMPLE_EPISODES = 5
 
 @dataclass(frozen=True)
 class Drill:
-    judge: Judge
+    detector: Detector
     policy: Callable[[Env, int], Policy]
     window: int
     max_steps: int | None
@@ -35,13 +35,13 @@ class Drill:
 
     def _trials(self, name: str, env: Env, count: int) -> Iterator[Trial]:
         policy_seed, *seeds = np.random.SeedSequence([self.seed, zlib.crc32(name.encode())]).generate_state(count + 1)
-        one = partial(trial, env, self.policy(env, int(policy_seed)), self.judge.model.spaces)
+        one = partial(trial, env, self.policy(env, int(policy_seed)), self.detector.model.spaces)
         return (one(int(seed), self.window, max_steps=self.max_steps, h=self.h) for seed in seeds)
 
     def nominal(self, env: Env, episodes: int) -> FalseHalts:
-        fired = list(tracked(firings(self.judge, self._trials("nominal", env, episodes)), "nominal", episodes))
-        calibration = self.judge.model.calibrations.get(self.judge.source)
-        rate = calibration and self.judge.rule == "cusum" and calibration.thresholds.budget.false_halt_rate
+        fired = list(tracked(firings(self.detector, self._trials("nominal", env, episodes)), "nominal", episodes))
+        calibration = self.detector.model.calibrations.get(self.detector.source)
+        rate = calibration and self.detector.rule == "cusum" and calibration.thresholds.budget.false_halt_rate
         allowed = false_halts_allowed(episodes, calibration.thresholds.blocks, rate) if calibration and rate else None
         return false_halts(fired, allowed)
 
@@ -55,7 +55,7 @@ class Drill:
                     onsets.append(each.onset)
                     yield each
 
-        halts = list(tracked(map(first_halt, firings(self.judge, islice(shown(), episodes))), name, episodes))
+        halts = list(tracked(map(first_halt, firings(self.detector, islice(shown(), episodes))), name, episodes))
         return catches(halts, onsets, self.window) if onsets else None
 
 
@@ -65,7 +65,7 @@ def faulty(drill: Drill, env: Env, names: Sequence[str], onset: int | None) -> d
         raise InputError(f"unknown fault {unknown[0]}: use {', '.join(FAULTS)}")
     if onset and drill.max_steps and onset > drill.max_steps:
         raise InputError(f"the onset ({onset}) must come before the episode's end ({drill.max_steps} steps)")
-    model, policy = drill.judge.model, drill.policy(env, drill.seed)
+    model, policy = drill.detector.model, drill.policy(env, drill.seed)
     runs = [[deepcopy(row[1]) for row in play(env, policy, seed, drill.max_steps)] for seed in range(_SAMPLE_EPISODES)]
     model.spaces.pack(runs[0][0], env.action_space.sample(), taker=f"model {model.name}")
     spreads = measure_spreads(env, [observation for run in runs for observation in run])

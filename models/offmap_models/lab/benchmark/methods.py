@@ -7,13 +7,13 @@ import numpy as np
 
 from offmap.spaces import Array
 from offmap_models.detection.budget import Budget, rank
-from offmap_models.detection.calibrated import Calibrated
+from offmap_models.detection.calibrated_rule import CalibratedRule
 from offmap_models.detection.rules import KLBound, Rule
 from offmap_models.detection.surprise import Signals
 from offmap_models.detection.thresholds import fit_thresholds
 from offmap_models.lab.benchmark.playing import CALIBRATION
 from offmap_models.lab.benchmark.scores import OPEN_LOOP, ZEROS_BOUND, Scored, Scores
-from offmap_models.scoring.patches import score_floors
+from offmap_models.scores.patches import score_floors
 
 # Of the three stored drifts, this one has the least delay, with misses, on the development environments.
 _RIQN_CUSUM = "riqn/cusum_0.3"
@@ -51,7 +51,7 @@ def methods(scores: Scores, rate: float) -> Iterator[Method]:
         def largest_surprise(values: Array) -> Array:
             return np.asarray(signals(values[:, columns], np.arange(len(values)))[:, 0].max(1))
 
-        decide = _stepped(Calibrated(names, chosen, thresholds), largest_surprise)
+        decide = _stepped(CalibratedRule(names, chosen, thresholds), largest_surprise)
         return Method(name, source, decide, thresholds.blocks)
 
     def bound(name: str, column: str) -> Method:

@@ -9,12 +9,12 @@ from scipy import stats
 
 from offmap.spaces import Array
 from offmap_models.detection.budget import rank
+from offmap_models.drills.trials import first_halt
 from offmap_models.lab.benchmark.methods import Decided, methods
 from offmap_models.lab.benchmark.paper import published
 from offmap_models.lab.benchmark.playing import NOMINAL
 from offmap_models.lab.benchmark.scores import Scores
 from offmap_models.lab.benchmark.suites import DEVELOPMENT
-from offmap_models.lab.drill import first_halt
 
 Interval: TypeAlias = tuple[float, float]
 _CONFIDENCE_OF_THE_TEST = 0.999

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from offmap.episodes import encode
 from offmap.errors import InputError
 from offmap.files import write_atomically
+from offmap.protocol.episode_file import encode
 from offmap.spaces import Actions, Array, flatten, is_image
+from offmap_models.drills.playing import Env, play
 from offmap_models.lab.benchmark.suites import Novelty, Suite
-from offmap_models.lab.catalog import Env, make_policy, play
+from offmap_models.lab.catalog import make_policy
 
 TRAINING, CALIBRATION, NOMINAL = "training", "calibration", "nominal"
 NOVEL_COLUMN = "log_novel"

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from offmap_models.lab.benchmark.scores import OPEN_LOOP, ZEROS_BOUND
-from offmap_models.scoring.formulas import kl_bound
+from offmap_models.networks.formulas import kl_bound
+from offmap_models.networks.layers import mode
 from offmap_models.worlds.interface import Prediction, WorldModel
 from offmap_models.worlds.latent import LatentModel
-from offmap_models.worlds.layers import mode
 
 _HORIZON = 8
 

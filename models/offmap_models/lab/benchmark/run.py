@@ -18,7 +18,7 @@ from offmap_models.lab.benchmark.playing import Counts, record, unplayed
 from offmap_models.lab.benchmark.scores import SCORES_FILE
 from offmap_models.lab.benchmark.scoring import Job, measure
 from offmap_models.lab.benchmark.suites import Suite
-from offmap_models.model import Model
+from offmap_models.loading.open_model import open_model
 from offmap_models.training.loop import Effort
 
 logger = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ class Plan:
         """Raises if the folders were begun with other settings."""
         folder = self.out / _plain(suite.name)
         _pin(folder, {"suite": suite, "episodes": self.counts, "seed": self.seed})
-        given = Model.open(self.model) if self.model else None
+        given = open_model(self.model) if self.model else None
         archs = [f"model-{_plain(given.name)}"] if given else self.archs
         source: dict[str, object] = {"model": given.digest} if given else {"effort": self.effort}
         for arch in archs:

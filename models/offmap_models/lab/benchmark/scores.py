@@ -9,9 +9,9 @@ from zipfile import BadZipFile
 import msgspec
 import numpy as np
 
-from offmap.episodes import METADATA_ARRAY, encode
 from offmap.errors import InputError
 from offmap.files import write_atomically
+from offmap.protocol.episode_file import METADATA_ARRAY, encode
 from offmap.spaces import Array
 from offmap_models.lab.benchmark.suites import Suite
 

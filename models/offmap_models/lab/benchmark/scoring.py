@@ -15,28 +15,29 @@ import torch
 from torch import nn
 
 from offmap.spaces import Array, Spaces, Steps
-from offmap_models.calibration import fit_scales
 from offmap_models.detection.budget import Budget
+from offmap_models.engines.eager import EagerEngine, torch_device
+from offmap_models.engines.export import export
+from offmap_models.engines.onnx import OnnxEngine
+from offmap_models.engines.selection import open_engine
 from offmap_models.lab.benchmark.baselines import PEDM, FrameDifference, NearestNeighbour, Rows, Sample, fitted
 from offmap_models.lab.benchmark.playing import CALIBRATION, NOMINAL, NOVEL_COLUMN, TRAINING
 from offmap_models.lab.benchmark.probes import Probed
 from offmap_models.lab.benchmark.riqn import RIQN
 from offmap_models.lab.benchmark.scores import OPEN_LOOP, SCORES_FILE, SCORES_FORMAT, ZEROS_BOUND, Facts, Scored, Scores
 from offmap_models.lab.benchmark.suites import Suite
-from offmap_models.model import Model
-from offmap_models.readers import find_episodes
-from offmap_models.readers.episode import Episode
-from offmap_models.scoring.eager import EagerEngine, torch_device
-from offmap_models.scoring.engines import open_engine
-from offmap_models.scoring.export import export
-from offmap_models.scoring.graph import ScoringGraph
-from offmap_models.scoring.lanes import LANES, Track, run_lanes
-from offmap_models.scoring.onnx_engine import OnnxEngine
-from offmap_models.scoring.scorer import Scorer
+from offmap_models.loading.open_model import open_model
+from offmap_models.logs.episode import Episode
+from offmap_models.logs.formats import find_episodes
+from offmap_models.monitoring.episode_batches import BATCH_EPISODES, EpisodeCursor, run_batched
+from offmap_models.scores.graph import ScoringGraph
+from offmap_models.scores.scorer import Scorer
+from offmap_models.storage.model_folder import Model
+from offmap_models.training.calibration import fit_scales
 from offmap_models.training.loop import Effort
 from offmap_models.training.spaces import infer_spaces
-from offmap_models.training.train import TRAINING_LOG, train
-from offmap_models.worlds import PRESETS
+from offmap_models.training.training import TRAINING_LOG, train
+from offmap_models.worlds.families import PRESETS
 from offmap_models.worlds.latent import LatentModel
 from offmap_models.worlds.rssm import RSSM
 
@@ -64,7 +65,7 @@ class Job:
 def measure(job: Job) -> None:
     groups = {name: find_episodes([job.episodes / name]) for name in (CALIBRATION, NOMINAL, *job.suite.novelties)}
     training, device = find_episodes([job.episodes / TRAINING]), torch_device(job.device)
-    model = Model.open(job.model) if job.model else _trained(job, training)
+    model = open_model(job.model) if job.model else _trained(job, training)
     world, engine = model.load(), open_engine(model, 0)
     scales = fit_scales(engine, model, groups[CALIBRATION], Budget(job.rate))
     graph = ScoringGraph(Probed(world) if isinstance(world, LatentModel) else world, 0)
@@ -72,10 +73,13 @@ def measure(job: Job) -> None:
     scorer = Scorer(OnnxEngine(export(graph)) if fused else EagerEngine(graph, device), model.spaces, *scales)
     episodes = [episode for group in groups.values() for episode in group]
     steps = [_steps(episode, model.spaces) for episode in episodes]
-    columns = [_run(scorer, steps, _GPU_LANES if device.type == "cuda" else LANES)]
+    columns = [_run(scorer, steps, _GPU_LANES if device.type == "cuda" else BATCH_EPISODES)]
     timed = [each[:_TIMED_ROWS] for each in steps[:_TIMED_EPISODES]]
     served = Scorer(engine, model.spaces, *scales)
-    names, microseconds = list(scorer.names), {"model": _microseconds(partial(_run, served, timed, LANES), timed)}
+    names, microseconds = (
+        list(scorer.names),
+        {"model": _microseconds(partial(_run, served, timed, BATCH_EPISODES), timed)},
+    )
     if job.baseline_updates:
         torch.manual_seed(job.seed)
         sample = Sample(list(_head(training, model.spaces, _BASELINE_VALUES)), model.spaces, device)
@@ -118,7 +122,7 @@ def _trained(job: Job, episodes: list[Episode]) -> Model:
         spaces, preset = infer_spaces(episodes), PRESETS[job.arch]
         train(episodes, spaces, preset, job.effort, scratch, device=job.device, seed=job.seed, half=True).save(kept, {})
         shutil.rmtree(scratch)
-    return Model.open(kept)
+    return open_model(kept)
 
 
 def _steps(episode: Episode, spaces: Spaces) -> Steps:
@@ -141,8 +145,8 @@ def _run(scorer: Scorer, episodes: Iterable[Steps], lanes: int) -> list[Array]:
         scored = scorer.score(states, steps, rows == 0)
         return scored.states, {"scores": scored.scores.astype(np.float32)}
 
-    tracks = (Track(iter([steps]), np.zeros(scorer.state_size, np.float32)) for steps in episodes)
-    return [result["scores"] for result in run_lanes(step, tracks, lanes)]
+    tracks = (EpisodeCursor(iter([steps]), np.zeros(scorer.state_size, np.float32)) for steps in episodes)
+    return [result["scores"] for result in run_batched(step, tracks, lanes)]
 
 
 def _baselines(sample: Sample, updates: int) -> Iterator[tuple[str, nn.Module]]:

@@ -8,12 +8,12 @@ import torch
 from offmap.spaces import Actions, Array, Key, Spaces
 from offmap_models.detection.budget import DEFAULT_RATE, Budget
 from offmap_models.detection.thresholds import fit_thresholds
+from offmap_models.engines.eager import EagerEngine
 from offmap_models.lab.janus.agents import draw_luck, walk
 from offmap_models.lab.janus.grid import ACTIONS, MAX_STEPS, START, STATES
 from offmap_models.lab.janus.study import EPISODES
-from offmap_models.scoring.eager import EagerEngine
-from offmap_models.scoring.graph import ScoringGraph
-from offmap_models.scoring.scorer import Scorer
+from offmap_models.scores.graph import ScoringGraph
+from offmap_models.scores.scorer import Scorer
 from offmap_models.worlds.tabular import Tabular, TabularConfig
 
 WINDOW = 5
@@ -21,14 +21,14 @@ CALIBRATION_EPISODES, NOMINAL_EPISODES, REPEATS = 400, 200, 10
 SPACES = Spaces({"state": Key("discrete", (), classes=STATES)}, Actions("discrete", (0.0,), (ACTIONS - 1.0,)))
 
 
-class Watch(NamedTuple):
+class BaseMonitor(NamedTuple):
     """The share of the repeats of a change that were found within WINDOW episodes, and of nominal episodes halted."""
 
     found: float
     false_alarms: float
 
 
-def watch_change(policy: Array, before: Array, after: Array, rng: np.random.Generator) -> dict[str, Watch]:
+def watch_change(policy: Array, before: Array, after: Array, rng: np.random.Generator) -> dict[str, BaseMonitor]:
     """With all the model's scores, and with the prediction error alone. Nothing is fitted on the slips `after`."""
     scorer = Scorer(EagerEngine(ScoringGraph(_frozen(policy, before, rng), 0), torch.device("cpu")), SPACES)
     known = _scores(scorer, policy, before, draw_luck(rng, CALIBRATION_EPISODES + NOMINAL_EPISODES))
@@ -38,7 +38,7 @@ def watch_change(policy: Array, before: Array, after: Array, rng: np.random.Gene
         episodes = [scores[:, columns] for scores in known + changed]
         halted = _halted(episodes[:CALIBRATION_EPISODES], episodes[CALIBRATION_EPISODES:])
         found = halted[NOMINAL_EPISODES:].reshape(REPEATS, WINDOW).any(1)
-        watches[name] = Watch(float(found.mean()), float(halted[:NOMINAL_EPISODES].mean()))
+        watches[name] = BaseMonitor(float(found.mean()), float(halted[:NOMINAL_EPISODES].mean()))
     return watches
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from offmap.spaces import Array
+from offmap_models.common.progress import tracked
 from offmap_models.lab.janus.changes import watch_change
 from offmap_models.lab.janus.grid import REGIMES
 from offmap_models.lab.janus.study import EPISODES, LEARNERS, Study, run_study
-from offmap_models.progress import tracked
 
 READINGS = {"flat": (1.0, 1.0, 1.0), "mild": (8.0, 1.0, 1.0)}
 """The paper does not give its Dirichlet parameters. The first reading is the headline."""

@@ -1,0 +1,1 @@
+"""Gymnasium wrappers that monitor or record."""

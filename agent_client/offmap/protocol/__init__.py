@@ -1,0 +1,1 @@
+"""What the client and the service exchange and store."""

@@ -1,0 +1,180 @@
+"""The messages of `WS /v1/agents/{agent}/stream`; docs/protocol.md describes the conversation.
+
+The handshake is JSON in text frames, and the rest is MessagePack in binary frames. Unknown trailing
+fields are ignored, so a release may append fields that have defaults without raising `VERSION`.
+"""
+
+from typing import Annotated, Literal, TypeAlias
+
+import msgspec
+from msgspec import Meta, Struct
+
+from offmap.errors import InputError
+from offmap.protocol.halt import MAX_REASON, Cause, Halt
+from offmap.spaces import Spaces
+
+VERSION = 1
+HISTORY_STEPS = 64
+"""How many recent steps an excerpt holds at most."""
+MAX_CLAIMS = 16
+
+Source: TypeAlias = Literal["model", "agent"]
+"""Who keeps the recurrent state h."""
+Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**53)]
+Id: TypeAlias = Annotated[str, Meta(pattern=r"^[0-9A-Za-z_-]{1,64}\Z")]
+Time: TypeAlias = Annotated[float, Meta(ge=0, le=1e11)]
+
+
+class Claim(Struct, tag="claim", array_like=True):
+    """A halt that the client holds, which the service may not know."""
+
+    id: Id
+    cause: Cause
+    reason: Annotated[str, Meta(max_length=MAX_REASON)]
+    time: Time
+    step: Count | None = None
+    fleet: bool = False
+
+
+class Hello(Struct, tag="hello"):
+    version: int
+    instance: Id
+    """Tells a client that reconnects from a second one with the same agent id."""
+    model: str | None = None
+    shadow: bool = False
+    labels: dict[str, str] = {}
+    halts: Annotated[list[Claim], Meta(max_length=MAX_CLAIMS)] = []
+
+
+class Terms(Struct):
+    """How steps are judged for one source of h."""
+
+    judge: str
+    h_size: int
+    names: tuple[str, ...]
+    rule: str | None
+    threshold: float | None
+    longest_episode: int | None
+
+
+class Welcome(Struct, tag="welcome"):
+    version: int
+    model: str
+    spaces: Spaces
+    terms: dict[Source, Terms]
+    refused: dict[Source, str]
+    """Why the other sources cannot be used."""
+    max_message: int
+
+
+class Refusal(Struct, tag="refusal"):
+    reason: str
+    retry: bool = False
+
+
+class Step(Struct, tag="step", array_like=True):
+    step: Count
+    source: Source
+    data: bytes
+
+
+class Excerpt(Struct):
+    """Consecutive steps from number `step` on, and the state that `judge` had before them, if known."""
+
+    source: Source
+    judge: str
+    step: Count
+    row: Count
+    state: bytes | None
+    steps: Annotated[list[bytes], Meta(max_length=HISTORY_STEPS)]
+    times: Annotated[list[Time], Meta(max_length=HISTORY_STEPS)]
+    scores: Annotated[list[list[float]], Meta(max_length=HISTORY_STEPS)]
+
+
+class Restore(Struct, tag="restore", array_like=True):
+    excerpt: Excerpt
+    judged: Count
+    """The number of the first step that has had no verdict."""
+
+
+class Confirm(Struct, tag="confirm", array_like=True):
+    id: Id
+
+
+class Evidence(Struct, tag="evidence", array_like=True):
+    id: Id
+    excerpt: Excerpt
+
+
+class Reply(Struct, tag="reply", array_like=True):
+    step: int
+    row: int
+    """Steps since the state was empty. It lags `step` after a restore without a state."""
+    scores: list[float]
+    cusum: float | None
+    fired: bool
+    warning: bool
+    state: bytes | None
+    halt: Halt | None
+
+
+class Notice(Struct, tag="notice", array_like=True):
+    """A halt of this agent was raised or, if it is not active, cleared."""
+
+    halt: Halt
+
+
+class _Versioned(Struct):
+    version: int = VERSION
+
+
+FromAgent: TypeAlias = Step | Restore | Claim | Confirm | Evidence
+FromService: TypeAlias = Welcome | Refusal | Reply | Notice
+
+_pack = msgspec.msgpack.Encoder().encode
+_from_agent = msgspec.msgpack.Decoder(FromAgent)
+_from_service = msgspec.msgpack.Decoder(Reply | Notice)
+_MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)
+
+
+def encode(message: Hello | FromAgent | FromService) -> str | bytes:
+    if isinstance(message, Hello | Welcome | Refusal):
+        return msgspec.json.encode(message).decode()
+    return _pack(message)
+
+
+def decode_hello(frame: str | bytes) -> Hello:
+    try:
+        _check_version(frame, "client")
+        return msgspec.json.decode(frame, type=Hello)
+    except _MALFORMED as error:
+        raise InputError(f"the first message must be a hello in JSON: {error}") from error
+
+
+def decode_from_agent(frame: str | bytes) -> FromAgent:
+    if isinstance(frame, str):
+        raise InputError("messages after the hello must be binary")
+    try:
+        message: FromAgent = _from_agent.decode(frame)
+    except _MALFORMED as error:
+        raise InputError(f"malformed message: {error}") from error
+    return message
+
+
+def decode_from_service(frame: str | bytes) -> FromService:
+    message: FromService
+    try:
+        if isinstance(frame, str):
+            _check_version(frame, "service")
+            message = msgspec.json.decode(frame, type=Welcome | Refusal)
+        else:
+            message = _from_service.decode(frame)
+    except _MALFORMED as error:
+        raise InputError(f"malformed message from the service: {error}") from error
+    return message
+
+
+def _check_version(frame: str | bytes, speaker: str) -> None:
+    version = msgspec.json.decode(frame, type=_Versioned).version
+    if version != VERSION:
+        raise InputError(f"the {speaker} speaks protocol version {version}, but this offmap speaks {VERSION}")

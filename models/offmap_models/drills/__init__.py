@@ -1,0 +1,1 @@
+"""Staged faults, and how a model does on them."""

@@ -1,0 +1,22 @@
+"""From what a user calls a model to the model."""
+
+import re
+from pathlib import Path
+
+from offmap_models.storage.model_folder import Model, open_folder
+
+_PLUGIN_REFERENCE = re.compile(r"([\w.]+:[\w.]+)(?:@(.+))?")
+
+
+def open_model(name_or_folder: str | Path) -> Model:
+    """A folder, a shipped name or, as a `str` only, `module:factory[@FOLDER]`, which runs that code."""
+    if isinstance(name_or_folder, str) and (named := names_plugin(name_or_folder)):
+        from offmap_models.loading.plugins import open_plugin
+
+        return open_plugin(named[1], Path(named[2]).expanduser() if named[2] else None)
+    return open_folder(name_or_folder)
+
+
+def names_plugin(text: str) -> re.Match[str] | None:
+    """A folder of that name comes first."""
+    return None if Path(text).exists() else _PLUGIN_REFERENCE.fullmatch(text)

@@ -1,0 +1,1 @@
+"""Reading logged episodes, whatever wrote them."""

@@ -1,0 +1,134 @@
+"""A logged episode, whatever file it came from: row t holds x_t and the action that led to it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from offmap.errors import InputError
+from offmap.protocol.episode_file import is_observation
+from offmap.spaces import Actions, Array, Spaces, Steps
+
+Rows: TypeAlias = dict[str, Array]
+"""Consecutive rows of some of an episode's columns."""
+
+
+_PIECE_BYTES = 512 << 10
+
+
+def piece_rows(row_bytes: int) -> int:
+    """How many rows to read at a time. Dozens of episodes are open at once."""
+    return max(1, _PIECE_BYTES // max(1, row_bytes))
+
+
+@contextmanager
+def blamed(source: object) -> Iterator[None]:
+    """Puts the name of a file or episode in front of input errors."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from error
+
+
+class Column(NamedTuple):
+    """The shape and type of one row."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+class Resume(NamedTuple):
+    """Where an excerpt of an episode begins, such as a halt's evidence. Only `judge` can use the state."""
+
+    row: int
+    state: Array
+    judge: str
+
+
+@dataclass(frozen=True)
+class Episode:
+    """Describes an episode without holding it. `read(columns)` streams it in pieces of bounded size.
+
+    `columns` has the observation keys, `action` and perhaps `h`, `reward` and `is_terminal`.
+    `identity` stays the same when the files move. The rest is what the log declares, if anything:
+    `first_step` numbers an excerpt's first row, `lossy` lists the keys stored as JPEG, and `unit_actions`
+    says that continuous actions are in -1..1, not in the environment's units.
+    """
+
+    name: str
+    identity: str
+    rows: int
+    columns: dict[str, Column]
+    read: Callable[[Sequence[str]], Iterator[Rows]]
+    actions: Actions | None = None
+    classes: dict[str, int] = field(default_factory=dict)
+    feature_names: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    action_names: tuple[str, ...] | None = None
+    resume: Resume | None = None
+    first_step: int = 0
+    lossy: tuple[str, ...] = ()
+    unit_actions: bool = False
+
+    @property
+    def keys(self) -> list[str]:
+        return [name for name in self.columns if is_observation(name)]
+
+    def delayed(self) -> "Episode":
+        """For a log whose rows hold the action chosen next: each action moves down to the row that it led to."""
+        return replace(self, read=partial(_delayed, self.read))
+
+    def head(self, rows: int) -> "Episode":
+        return replace(self, rows=min(rows, self.rows), read=partial(_head, self.read, rows))
+
+    def steps(self, spaces: Spaces, h_size: int = 0, taker: str = "the model", first: bool = True) -> Iterator[Steps]:
+        """The episode as a model takes it. `first` says that its first row is a row 0, without an action."""
+        with blamed(self.name):
+            sources = spaces.select({name: name for name in self.keys}, taker)
+            if h_size and "h" not in self.columns:
+                raise InputError('it has no "h", the agent\'s own state')
+        for rows in self.read([*sources.values(), "action", *(["h"] if h_size else [])]):
+            observations = {name: rows[source] for name, source in sources.items()}
+            with blamed(self.name):
+                actions = _from_unit(rows["action"], spaces.actions) if self.unit_actions else rows["action"]
+                steps = spaces.pack_rows(observations, actions, rows.get("h"), first=first, h_size=h_size, taker=taker)
+            yield steps
+            first = False
+
+    def valid_steps(self, spaces: Spaces, h_size: int = 0, taker: str = "the model") -> Iterator[Steps]:
+        """As `steps`, for fitting: a NaN or an impossible action is an error."""
+        start = 0
+        for steps in self.steps(spaces, h_size, taker):
+            first = np.arange(len(steps)) + start == 0
+            for row in np.flatnonzero(~spaces.valid(steps, first))[:1]:
+                fault = spaces.fault(steps[row : row + 1], first[row])
+                raise InputError(f"{self.name}: in row {start + row}, {fault}")
+            yield steps
+            start += len(steps)
+
+
+def _from_unit(rows: Array, actions: Actions) -> Array:
+    """As Dreamer's wrappers hand its actions to the environment: clipped, then scaled to the limits."""
+    if actions.kind == "discrete" or not actions.bounded or rows[0].size != len(actions.low):
+        return rows
+    low, high = np.array(actions.low), np.array(actions.high)
+    scaled: Array = low + (rows.reshape(len(rows), -1).clip(-1, 1) + 1) / 2 * (high - low)
+    return scaled
+
+
+def _delayed(read: Callable[[Sequence[str]], Iterator[Rows]], names: Sequence[str]) -> Iterator[Rows]:
+    carried = None
+    for rows in read(names):
+        if (actions := rows.get("action")) is not None:
+            before = np.zeros_like(actions[:1]) if carried is None else carried
+            rows, carried = rows | {"action": np.concatenate([before, actions[:-1]])}, actions[-1:]
+        yield rows
+
+
+def _head(read: Callable[[Sequence[str]], Iterator[Rows]], count: int, names: Sequence[str]) -> Iterator[Rows]:
+    pieces = read(names)
+    while count > 0 and (rows := next(pieces, None)):
+        yield {name: array[:count] for name, array in rows.items()}
+        count -= len(rows[names[0]])

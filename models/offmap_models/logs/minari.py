@@ -1,0 +1,124 @@
+"""Minari datasets, read by `minari` itself. An episode there has N actions and N + 1 observations."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+import numpy as np
+
+from offmap.errors import InputError
+from offmap.protocol.episode_file import bare_key, is_observation
+from offmap.spaces import Actions, Array
+from offmap_models.logs.episode import Column, Episode, Rows, piece_rows
+from offmap_models.logs.temp_arrays import TempArrays
+
+if TYPE_CHECKING:
+    from minari.dataset.minari_storage import MinariStorage
+
+_Place = tuple[Any, ...]
+"""The keys and indices that lead to one part of a nested observation."""
+
+
+def is_dataset(folder: Path) -> bool:
+    """Whether this is a dataset's `data` folder."""
+    contents = ("main_data.hdf5", "0/metadata.json")
+    return (folder / "metadata.json").is_file() and any((folder / name).is_file() for name in contents)
+
+
+def read_minari(folder: Path) -> list[Episode]:
+    from minari.dataset.minari_storage import MinariStorage, is_image_space
+
+    with _blamed(folder):
+        metadata = MinariStorage.read_raw_metadata(folder)
+        if not {"observation_space", "action_space"} <= metadata.keys():
+            # Minari would call whatever entry point the dataset names, to learn them.
+            raise ValueError("it does not state its spaces, and offmap runs no code that a file names")
+        storage = MinariStorage.read(folder)
+        actions = Actions.declared_by(storage.action_space)
+        parts = _parts(storage.observation_space)
+        listed = list(storage.get_episode_metadata(range(storage.total_episodes)))
+        lengths = [int(entry["total_steps"]) + 1 for entry in listed]
+    spaces = {name: space for name, (_, space) in parts.items()}
+    columns = {name: _column(space) for name, space in spaces.items()} | {"action": _column(storage.action_space)}
+    columns |= {"reward": Column((), np.dtype(float)), "is_terminal": Column((), np.dtype(bool))}
+    places = {name: place for name, (place, _) in parts.items()}
+    classes = {name: int(s.n) for name, s in spaces.items() if isinstance(s, gym.spaces.Discrete) and not s.start}
+    lossy = tuple(name for name, space in spaces.items() if storage.jpeg_encoding and is_image_space(space))
+    return [
+        Episode(
+            name=f"{folder.parent if folder.name == 'data' else folder}[{index}]",
+            identity=hashlib.sha256(repr([metadata.get("dataset_id"), entry]).encode()).hexdigest()[:16],
+            rows=rows,
+            columns=columns,
+            read=partial(_read, storage, places, index, rows),
+            actions=actions,
+            classes=classes,
+            lossy=lossy,
+        )
+        for index, (entry, rows) in enumerate(zip(listed, lengths, strict=True))
+    ]
+
+
+@contextmanager
+def _blamed(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        # Minari hides which module is missing behind an error of its own.
+        raise error.__context__ or error from None
+    except (OSError, ValueError, KeyError, TypeError, AssertionError, NotImplementedError) as error:
+        raise InputError(f"{folder} cannot be read as a Minari dataset: {error!s:.200}") from error
+
+
+def _column(space: gym.Space[Any]) -> Column:
+    return Column(space.shape or (), np.dtype(space.dtype))
+
+
+def _leaves(space: gym.Space[Any], place: _Place = ()) -> Iterator[tuple[_Place, gym.Space[Any]]]:
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        for key, part in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
+            yield from _leaves(part, (*place, key))
+    elif space.shape is not None and np.dtype(space.dtype).kind in "biuf":
+        yield place, space
+
+
+def _parts(space: gym.Space[Any]) -> dict[str, tuple[_Place, gym.Space[Any]]]:
+    """The numeric parts of the observation, under the names that the recorder gives them."""
+    parts = {".".join(map(str, place)) or bare_key(*_column(leaf)): (place, leaf) for place, leaf in _leaves(space)}
+    if not (parts := {name: part for name, part in parts.items() if is_observation(name)}):
+        raise ValueError("its observations hold no numbers")
+    return parts
+
+
+def _load(storage: "MinariStorage", places: dict[str, _Place], index: int, rows: int) -> Rows:
+    with _blamed(storage.data_path):
+        episode = next(iter(storage.get_episodes([index])))
+        arrays = {"action": episode["actions"], "reward": episode["rewards"], "is_terminal": episode["terminations"]}
+        arrays = {name: _after_placeholder(np.asarray(values)) for name, values in arrays.items()}
+        for name, place in places.items():
+            arrays[name] = episode["observations"]
+            for key in place:
+                arrays[name] = arrays[name][key]
+        if short := [name for name, array in arrays.items() if len(array) != rows]:
+            raise ValueError(f'in episode {index}, "{short[0]}" has {len(arrays[short[0]])} rows, not {rows}')
+    return arrays
+
+
+def _after_placeholder(values: Array) -> Array:
+    return np.concatenate([np.zeros((1, *values.shape[1:]), values.dtype), values])
+
+
+def _read(
+    storage: "MinariStorage", places: dict[str, _Place], index: int, rows: int, names: Sequence[str]
+) -> Iterator[Rows]:
+    """Minari decodes an episode whole. It waits on disk, because many are scored side by side."""
+    arrays, spool = _load(storage, places, index, rows), TempArrays()
+    length = piece_rows(sum(arrays[name][:1].nbytes for name in names))
+    pieces = [{name: spool.put(arrays[name][low : low + length]) for name in names} for low in range(0, rows, length)]
+    del arrays
+    for tickets in pieces:
+        yield {name: spool.get(ticket) for name, ticket in tickets.items()}

@@ -1,0 +1,1 @@
+"""The detector, and running it on live or logged steps."""

@@ -1,0 +1,171 @@
+"""One agent's way through an episode, as values and pure functions. Nothing here does I/O.
+
+Invariants:
+- A `AgentState` is all that a detector remembers of an agent, and only `after` moves it on.
+- A step that cannot be scored, for whatever reason, is `invalid`: never normal, never an exception.
+- One agent's step does not change the outcome of another's.
+"""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from offmap.errors import InputError
+from offmap.protocol.halt import MAX_REASON, Halt
+from offmap.protocol.messages import HISTORY_STEPS, Excerpt, Reply, Restore, Terms
+from offmap.protocol.verdict import finite, named_scores
+from offmap.spaces import Array
+
+if TYPE_CHECKING:
+    from offmap_models.monitoring.detector import Detector
+
+log = logging.getLogger("offmap")
+
+# A small state goes back with every reply, so that a restore scores nothing again.
+_STATE_BYTES_PER_STEP = 16 << 10
+
+
+class Outcome(NamedTuple):
+    state: bytes
+    scores: list[float]
+    cusum: float | None
+    fired: bool
+    invalid: bool
+    failure: str | None = None
+
+
+class AgentState(NamedTuple):
+    """Where an agent stands before step number `step`, having had `row` steps since an empty state."""
+
+    detector: "Detector"
+    state: bytes
+    step: int
+    row: int
+
+    def after(self, outcome: Outcome) -> "AgentState":
+        return AgentState(self.detector, outcome.state, self.step + 1, self.row + 1)
+
+    def check(self, step: int, data: bytes) -> None:
+        if step != self.step:
+            raise InputError(f"got step {step}, but step {self.step} is next")
+        _check_size(self.detector, data)
+
+    def reply(self, outcome: Outcome) -> Reply:
+        """The answer to the step that had `outcome`, before any halt is entered in it."""
+        level, cusum = self.detector.warning_level, outcome.cusum
+        warning = level is not None and cusum is not None and cusum > level
+        interval = min(math.ceil(len(outcome.state) / _STATE_BYTES_PER_STEP) or 1, HISTORY_STEPS // 2)
+        state = None if self.row % interval else outcome.state
+        return Reply(self.step, self.row, outcome.scores, cusum, outcome.fired, warning, state, None)
+
+
+class Incident(NamedTuple):
+    """A step that fired or was invalid."""
+
+    before: AgentState
+    data: bytes
+    outcome: Outcome
+
+    def halt(self, agent: str, model: str, labels: dict[str, str]) -> Halt:
+        """Costs one more step of the detector."""
+        detector, outcome = self.before.detector, self.outcome
+        return Halt(
+            agent=agent,
+            cause="invalid" if outcome.invalid else "novelty",
+            reason=(outcome.failure or self._reason())[:MAX_REASON],
+            by="offmap",
+            step=self.before.step,
+            model=model,
+            labels=labels,
+            scores=named_scores(detector.names, outcome.scores),
+            cusum=finite(outcome.cusum),
+            threshold=finite(detector.threshold),
+        )
+
+    def _reason(self) -> str:
+        states, steps, _ = _arrays([(self.before, self.data)])
+        try:
+            return self.before.detector.reason(states, steps, self.before.row)
+        except Exception:
+            # The halt matters more than its explanation.
+            log.exception("could not explain a halt")
+            return "the step cannot be scored" if self.outcome.invalid else "the halting rule fired"
+
+
+def terms_of(detector: "Detector") -> Terms:
+    return Terms(
+        detector.digest, detector.h_size, detector.names, detector.rule, detector.threshold, detector.longest_episode
+    )
+
+
+def start(detector: "Detector", step: int = 0) -> AgentState:
+    return AgentState(detector, detector.initial_state().tobytes(), step, 0)
+
+
+def score(jobs: Sequence[tuple[AgentState, bytes]]) -> list[Outcome]:
+    """One step each for agents that have the same detector."""
+    try:
+        out = jobs[0][0].detector.step(*_arrays(jobs))
+    except Exception as error:
+        if len(jobs) > 1:
+            return [score([job])[0] for job in jobs]
+        log.exception("scoring failed")
+        failure = " ".join(f"scoring failed: {type(error).__name__}: {error}".split())
+        return [Outcome(jobs[0][0].state, [], None, fired=False, invalid=True, failure=failure)]
+    states = [state.tobytes() for state in out.states]
+    cusums = [None] * len(jobs) if out.cusum is None else out.cusum.tolist()
+    return list(map(Outcome, states, out.scores.tolist(), cusums, out.fired.tolist(), out.invalid.tolist()))
+
+
+def restore(detector: "Detector", request: Restore, warm_up: int = HISTORY_STEPS) -> tuple[AgentState, list[Incident]]:
+    """The position after an excerpt, and what went wrong in those of its steps that had no verdict yet.
+
+    Without a state that fits, the last `warm_up` steps are scored from an empty one. The detector takes
+    the first of them for a reset and is surprised, so nothing that fires in them counts.
+    """
+    excerpt = request.excerpt
+    check_excerpt(detector, excerpt)
+    steps = excerpt.steps
+    if excerpt.state is not None and excerpt.judge == detector.digest:
+        position, exact = AgentState(detector, excerpt.state, excerpt.step, excerpt.row), True
+    else:
+        steps = steps[-warm_up:]
+        position = start(detector, excerpt.step + len(excerpt.steps) - len(steps))
+        exact = position.step == 0
+    incidents = []
+    for data in steps:
+        [outcome] = score([(position, data)])
+        if position.step >= request.judged and (outcome.invalid or (exact and outcome.fired)):
+            incidents.append(Incident(position, data, outcome))
+        position = position.after(outcome)
+    return position, incidents
+
+
+def check_excerpt(detector: "Detector", excerpt: Excerpt) -> None:
+    if not len(excerpt.steps) == len(excerpt.times) == len(excerpt.scores):
+        raise InputError("an excerpt needs a time and a list of scores for each step")
+    for data in excerpt.steps:
+        _check_size(detector, data)
+    if excerpt.judge != detector.digest:
+        return
+    if any(len(scores) not in (0, len(detector.names)) for scores in excerpt.scores):
+        raise InputError(f"a step has {len(detector.names)} scores, or none")
+    if excerpt.state is not None:
+        if len(excerpt.state) != (size := detector.initial_state().nbytes):
+            raise InputError(f"the state has {len(excerpt.state)} bytes, but this model's has {size}")
+        if not np.isfinite(np.frombuffer(excerpt.state, np.float32)).all():
+            raise InputError("the state holds NaN or infinity")
+
+
+def _check_size(detector: "Detector", data: bytes) -> None:
+    if len(data) != detector.dtype.itemsize:
+        raise InputError(f"the step has {len(data)} bytes, but this model's steps have {detector.dtype.itemsize}")
+
+
+def _arrays(jobs: Sequence[tuple[AgentState, bytes]]) -> tuple[Array, Array, Array]:
+    states = np.frombuffer(bytearray().join([position.state for position, _ in jobs]), np.float32)
+    steps = np.frombuffer(bytearray().join([data for _, data in jobs]), jobs[0][0].detector.dtype)
+    return states.reshape(len(jobs), -1), steps, np.array([position.row for position, _ in jobs])

@@ -1,0 +1,1 @@
+"""The layers that world models are built from."""

@@ -1,0 +1,135 @@
+"""Image encoders and decoders. Images are normalised, [batch, height, width, channels].
+
+An encoder's `cut` lays them out for itself and for its decoder's `squared_error`.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from offmap.errors import InputError
+from offmap.spaces import shape_text
+from offmap_models.networks.config import RSSMConfig
+from offmap_models.networks.layers import activation, mlp
+
+TILE = 8
+_CONV_SIDE = 64
+
+
+def _padded(images: Tensor, shape: tuple[int, ...], height: int, width: int) -> Tensor:
+    if shape[:2] == (height, width):
+        return images
+    return pad(images, (0, 0, 0, width - shape[1], 0, height - shape[0]))
+
+
+def _cropped(images: Tensor, shape: tuple[int, ...], height: int, width: int) -> Tensor:
+    return images if shape[:2] == (height, width) else images[:, : shape[0], : shape[1]]
+
+
+class PatchEncoder(nn.Module):
+    """Embeds each 8x8 tile alone, then mixes the tiles: a fraction of a convolution stack's arithmetic."""
+
+    def __init__(self, config: RSSMConfig, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self._shape = shape
+        self._rows, self._columns = math.ceil(shape[0] / TILE), math.ceil(shape[1] / TILE)
+        self._mixed = self._rows * self._columns * config.image_depth
+        self.outputs = config.hidden
+        self.tile = nn.Sequential(nn.Linear(TILE * TILE * shape[2], config.image_depth), nn.ReLU())
+        self.mix = mlp(config, self._mixed, self.outputs, 1)
+
+    def cut(self, images: Tensor) -> Tensor:
+        """[batch * tiles, a tile's values]."""
+        images = _padded(images, self._shape, self._rows * TILE, self._columns * TILE)
+        line = TILE * self._shape[2]
+        return images.reshape(-1, TILE, self._columns, line).transpose(1, 2).reshape(-1, TILE * line)
+
+    def forward(self, tiles: Tensor) -> Tensor:
+        embedding: Tensor = self.mix(self.tile(tiles).reshape(-1, self._mixed))
+        return embedding
+
+
+class PatchDecoder(nn.Module):
+    def __init__(self, config: RSSMConfig, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self._shape, self._depth = shape, config.image_depth
+        self._rows, self._columns = math.ceil(shape[0] / TILE), math.ceil(shape[1] / TILE)
+        codes = self._rows * self._columns * self._depth
+        self.spread = mlp(config, config.deter + config.stoch, config.hidden, 1, codes).append(nn.ReLU())
+        self.tile = nn.Linear(self._depth, TILE * TILE * shape[2])
+        # Every code starts switched on, drawing the mean image. From a random start the quickest way to that
+        # image is to switch them all off, and in a still scene they never come back.
+        with torch.no_grad():
+            self.spread[-2].get_parameter("weight").mul_(0.1)
+            self.spread[-2].get_parameter("bias").fill_(0.5)
+            self.tile.bias.copy_(-0.5 * self.tile.weight.sum(1))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.join(self.tiles(features))
+
+    def tiles(self, features: Tensor) -> Tensor:
+        tiles: Tensor = self.tile(self.spread(features).reshape(-1, self._depth))
+        return tiles
+
+    def join(self, tiles: Tensor) -> Tensor:
+        height, width, channels = self._rows * TILE, self._columns * TILE, self._shape[2]
+        images = tiles.reshape(-1, self._columns, TILE, TILE * channels).transpose(1, 2)
+        return _cropped(images.reshape(-1, height, width, channels), self._shape, height, width)
+
+    def squared_error(self, features: Tensor, tiles: Tensor) -> Tensor:
+        """Of each row's tiles. The square is multiplied out, since drawing the images would take half of an update."""
+        codes, weight, bias = self.spread(features).reshape(-1, self._depth), self.tile.weight, self.tile.bias
+        along = torch.addmm(bias @ weight, tiles, weight, alpha=-1)
+        errors: Tensor = (codes * torch.addmm(along, codes, weight.T @ weight, beta=2)).sum(1)
+        errors = errors + tiles.norm(dim=1).square() - 2 * (tiles @ bias) + bias @ bias
+        return errors.reshape(-1, self._rows * self._columns).sum(1)
+
+
+class ConvEncoder(nn.Module):
+    """DreamerV2's four stride-2 convolutions. Smaller images are padded to 64x64."""
+
+    def __init__(self, config: RSSMConfig, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        if max(shape[:2]) > _CONV_SIDE:
+            raise InputError(f"this architecture takes images of at most 64x64, not {shape_text(shape[:2])}")
+        self._shape = shape
+        depths = [shape[2], *(config.image_depth << level for level in range(4))]
+        self.outputs = depths[-1] * 2 * 2
+        self.layers = nn.Sequential()
+        for level in range(4):
+            self.layers.extend([nn.Conv2d(depths[level], depths[level + 1], 4, 2), activation(config)])
+
+    def cut(self, images: Tensor) -> Tensor:
+        return images
+
+    def forward(self, images: Tensor) -> Tensor:
+        maps: Tensor = self.layers(_padded(images, self._shape, _CONV_SIDE, _CONV_SIDE).permute(0, 3, 1, 2))
+        return maps.flatten(1)
+
+
+class ConvDecoder(nn.Module):
+    def __init__(self, config: RSSMConfig, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self._shape, depth = shape, config.image_depth
+        self.spread = nn.Linear(config.deter + config.stoch, 32 * depth)
+        # DreamerV2's first transposed convolution, 5x5 on a 1x1 map, is a linear layer, and faster as one.
+        self.grow = nn.Linear(32 * depth, 4 * depth * 5 * 5)
+        self.layers = nn.Sequential(
+            activation(config),
+            nn.Unflatten(1, (4 * depth, 5, 5)),
+            nn.ConvTranspose2d(4 * depth, 2 * depth, 5, 2),
+            activation(config),
+            nn.ConvTranspose2d(2 * depth, depth, 6, 2),
+            activation(config),
+            nn.ConvTranspose2d(depth, shape[2], 6, 2),
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        images = self.layers(self.grow(self.spread(features))).permute(0, 2, 3, 1)
+        return _cropped(images, self._shape, _CONV_SIDE, _CONV_SIDE)
+
+    def squared_error(self, features: Tensor, images: Tensor) -> Tensor:
+        errors: Tensor = (self(features) - images).square().flatten(1).sum(1)
+        return errors

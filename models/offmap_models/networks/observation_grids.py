@@ -1,0 +1,80 @@
+"""Any observation as normalised planes, and planes as tiles: what the transformer and the denoisers work on."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from offmap.spaces import Spaces
+from offmap_models.networks.autoencoder import Scale
+
+
+class Planes(nn.Module):
+    """One plane, [batch, height, width, channels], for each image, then one of height 1 for all the other keys.
+
+    `feature_gain` multiplies that last one.
+    """
+
+    def __init__(self, spaces: Spaces, feature_gain: float = 1.0) -> None:
+        super().__init__()
+        self._gain = feature_gain
+        keys = spaces.observations
+        self._images = [name for name, key in keys.items() if key.kind == "image"]
+        self._widths = {name: key.width for name, key in keys.items() if key.kind != "image"}
+        self._scales = {name: Scale(key, smallest_pixel_scale=64) for name, key in keys.items()}
+        # Registered as a list, because key names may hold dots, which module names may not.
+        self.scales = nn.ModuleList(self._scales.values())
+        self.image_shapes = [keys[name].shape for name in self._images]
+        self.features = sum(self._widths.values())
+
+    def fit(self, observation: Mapping[str, Tensor]) -> None:
+        for name, scale in self._scales.items():
+            scale.fit(observation[name])
+
+    def forward(self, observation: Mapping[str, Tensor]) -> list[Tensor]:
+        scaled = {name: scale(observation[name]) for name, scale in self._scales.items()}
+        planes = [scaled[name] for name in self._images]
+        if self._widths:
+            planes.append(self._gain * torch.cat([scaled[name] for name in self._widths], -1)[:, None, :, None])
+        return planes
+
+    def undo(self, planes: Sequence[Tensor]) -> dict[str, Tensor]:
+        scaled = dict(zip(self._images, planes, strict=False))
+        if self._widths:
+            features = planes[-1].flatten(1) / self._gain
+            scaled |= dict(zip(self._widths, features.split(list(self._widths.values()), 1), strict=True))
+        return {name: scale.undo(scaled[name]) for name, scale in self._scales.items()}
+
+
+class Tiling:
+    """Cuts planes of one shape into [batch, count, size], in reading order. Tiles at the far edges are padded."""
+
+    def __init__(self, shape: tuple[int, ...], height: int, width: int) -> None:
+        self.shape, self._height, self._width = shape, height, width
+        self.rows, self.columns = math.ceil(shape[0] / height), math.ceil(shape[1] / width)
+        self.count, self.size = self.rows * self.columns, height * width * shape[2]
+        self._padding = (0, 0, 0, self.columns * width - shape[1], 0, self.rows * height - shape[0])
+
+    def cut(self, plane: Tensor) -> Tensor:
+        padded = pad(plane, self._padding) if any(self._padding) else plane
+        strips = padded.reshape(-1, self._height, self.columns, self._width * self.shape[2])
+        return strips.transpose(1, 2).reshape(-1, self.count, self.size)
+
+    def join(self, tiles: Tensor) -> Tensor:
+        strips = tiles.reshape(-1, self.columns, self._height, self._width * self.shape[2]).transpose(1, 2)
+        padded = strips.reshape(-1, self.rows * self._height, self.columns * self._width, self.shape[2])
+        return padded[:, : self.shape[0], : self.shape[1]] if any(self._padding) else padded
+
+
+class TileLinear(nn.Module):
+    """A linear layer with other weights for each tile of [batch, tiles, inputs]."""
+
+    def __init__(self, tiles: int, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(tiles, inputs, outputs).uniform_(-1, 1) / math.sqrt(inputs))
+        self.bias = nn.Parameter(torch.zeros(tiles, outputs))
+
+    def forward(self, tiles: Tensor) -> Tensor:
+        return (tiles.transpose(0, 1) @ self.weight).transpose(0, 1) + self.bias

@@ -1,0 +1,105 @@
+"""One step of a world model and all its scores, as one module that can be traced."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from offmap.errors import InputError
+from offmap_models.networks.formulas import kl, kl_bound, pp_mare
+from offmap_models.scores.graph_io import SIDES, GraphIO, observation_input, picture_output
+from offmap_models.scores.patch_means import PatchMeans
+from offmap_models.worlds.encoding import InputEncoder
+from offmap_models.worlds.interface import Prediction, WorldModel
+
+
+class ScoringGraph(nn.Module):
+    initial: Tensor
+
+    def __init__(self, world: WorldModel, h_size: int) -> None:
+        super().__init__()
+        self.world = world
+        self.encoder = InputEncoder(world.spaces)
+        self._keys = world.spaces.observations
+        self._images = [name for name, key in self._keys.items() if key.kind == "image"]
+        self._h_size = h_size
+        self.patch_means = nn.ModuleList(PatchMeans(self._keys[name].shape) for name in self._images)
+        self.register_buffer("initial", world.initial_state().detach())
+        self.eval().requires_grad_(False)
+        example = self.example(2)
+        scores, maps, outputs = self._evaluate(example)
+        self.inputs = tuple(example)
+        sizes = {name: patches.shape[1] for name, patches in maps.items()}
+        self.layout = GraphIO(len(self.initial), tuple(scores), tuple(outputs), sizes)
+
+    def example(self, batch: int) -> dict[str, Tensor]:
+        """Valid inputs, to trace or warm up with."""
+        steps = np.zeros(batch, self.world.spaces.dtype(self._h_size))
+        arrays = {"first": np.ones(batch, bool), "action": steps["action"]}
+        arrays |= {observation_input(i): steps["observation"][name] for i, name in enumerate(self._keys)}
+        arrays |= {"h": steps["h"]} if self._h_size else {}
+        tensors = {name: torch.from_numpy(array.copy()).to(self.initial.device) for name, array in arrays.items()}
+        return {"state": self.initial.repeat(batch, 1), **tensors}
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self._evaluate(dict(zip(self.inputs, inputs, strict=True)))[-1].values())
+
+    def before(self, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """The state and the action that lead to a step."""
+        first = inputs["first"]
+        return torch.where(first[:, None], self.initial, inputs["state"]), self.encoder.action(inputs["action"], first)
+
+    def _evaluate(self, inputs: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], ...]:
+        """The scores, the patches' errors and the outputs."""
+        observation = self.encoder.observation(
+            {name: inputs[observation_input(i)] for i, name in enumerate(self._keys)}
+        )
+        state, action = self.before(inputs)
+        state, prediction = self.world.step(state, observation, action, inputs.get("h"))
+        pictures = dict(zip(SIDES, (prediction.expected, prediction.reconstructed), strict=True))
+        maps = self._patch_errors(pictures, observation)
+        scores = latent_scores(prediction) | self._pp_mare(pictures) | patch_scores(maps) | {**prediction.scores}
+        if not scores and not prediction.expected:
+            raise InputError("the world model's prediction holds nothing to score")
+        stacked = torch.stack(list(scores.values()), 1) if scores else action[:, :0]
+        outputs = {"next_state": state, "scores": stacked, "action_code": action}
+        outputs |= {"patches": torch.cat(list(maps.values()), 1)} if maps else {}
+        for side, decoded in pictures.items():
+            outputs |= {picture_output(side, i): decoded[name] for i, name in enumerate(self._keys) if name in decoded}
+        return scores, maps, outputs
+
+    def _pp_mare(self, pictures: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        prior, post = pictures.values()
+        both = [name for name in self._keys if name in prior and name in post]
+        if compared := [name for name in both if name in self._images] or both:
+            return {"pp_mare": pp_mare([prior[name] for name in compared], [post[name] for name in compared])}
+        return {}
+
+    def _patch_errors(
+        self, pictures: Mapping[str, Mapping[str, Tensor]], observation: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        return {
+            f"{name}.{side}": patch_means((decoded[name] - observation[name]).abs())
+            for name, patch_means in zip(self._images, self.patch_means, strict=True)
+            for side, decoded in pictures.items()
+            if name in decoded
+        }
+
+
+def latent_scores(prediction: Prediction) -> dict[str, Tensor]:
+    if prediction.post is None or prediction.prior is None:
+        return {}
+    scores = {"kl": kl(prediction.post, prediction.prior)}
+    if prediction.prior_0 is not None and prediction.post_0 is not None:
+        scores["kl_bound"] = kl_bound(prediction.post, prediction.prior_0, prediction.post_0)
+    return scores
+
+
+def patch_scores(maps: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    scores: dict[str, Tensor] = {}
+    for name, patches in maps.items():
+        scores |= {f"{name}_mean": patches.mean(1), f"{name}_worst": patches.amax(1)}
+        if name.endswith(".post"):
+            scores[f"{name}_least"] = patches.amin(1)
+    return scores

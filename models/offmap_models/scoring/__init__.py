@@ -1,1 +1,0 @@
-"""From a world model and a batch of steps to scores."""

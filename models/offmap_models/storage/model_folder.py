@@ -1,0 +1,261 @@
+"""The model folder: `model.json`, `weights.safetensors` and, once calibrated, `calibration.json`."""
+
+import hashlib
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
+
+import msgspec
+
+from offmap.errors import InputError
+from offmap.files import hidden_sibling, write_atomically
+from offmap.spaces import Spaces
+from offmap_models.detection.thresholds import Thresholds
+from offmap_models.scores.vector import FeatureFit
+from offmap_models.worlds import families
+
+if TYPE_CHECKING:
+    from offmap_models.worlds.interface import WorldModel
+
+MODEL_FORMAT = 1
+CALIBRATION_FORMAT = 1
+DESCRIPTION = "model.json"
+WEIGHTS = "weights.safetensors"
+CALIBRATION = "calibration.json"
+TRAINED_ON = "trained_on.txt"
+PLUGIN = "plugin"
+"""The family of a user's own model. Its folder holds the calibration, but neither weights nor the code's name."""
+_SHIPPED = Path(__file__).parent.parent / "pretrained"
+
+Source: TypeAlias = Literal["model", "agent"]
+"""Who keeps h_t."""
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Description:
+    """`model.json`. `origin` tells people where the model came from; no code depends on it."""
+
+    format_version: int
+    family: str
+    config: dict[str, Any]
+    spaces: Spaces
+    h_size: int
+    weights_sha256: str
+    origin: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    channels: tuple[str, ...]
+    thresholds: Thresholds
+    features: FeatureFit | None
+    episodes: int
+    steps: int
+    longest_episode: int
+    palettes: dict[str, list[int]] = field(default_factory=dict)
+    patch_scales: dict[str, list[float]] = field(default_factory=dict)
+
+    def budget_text(self) -> str:
+        return self.thresholds.budget_text()
+
+
+@dataclass(frozen=True)
+class _CalibrationFile:
+    format_version: int
+    model: str
+    sources: dict[Source, Calibration]
+
+
+@dataclass(frozen=True)
+class _Versioned:
+    format_version: int
+
+
+@dataclass(frozen=True)
+class Model:
+    """A checked model folder. `digest` stands for the description and the weights, not the calibrations."""
+
+    name: str
+    folder: Path
+    description: Description
+    digest: str
+    calibrations: Mapping[Source, Calibration]
+    plugin: "WorldModel | None" = None
+
+    @property
+    def family(self) -> str:
+        return self.description.family
+
+    @property
+    def spaces(self) -> Spaces:
+        return self.description.spaces
+
+    @property
+    def h_size(self) -> int:
+        return self.description.h_size
+
+    def trained_on(self) -> set[str]:
+        """The identities of the episodes that the weights were fitted to, as far as they are known."""
+        path = self.folder / TRAINED_ON
+        return set(path.read_text().split()) if path.exists() else set()
+
+    def load(self) -> "WorldModel":
+        """The PyTorch module, in float32 on the CPU."""
+        from safetensors.torch import load
+
+        if self.plugin is not None:
+            return deepcopy(self.plugin)
+        try:
+            world = families.build(self.family, self.spaces, self.description.config)
+            world.load_state_dict(load(_weights(self.folder, self.description)))
+        except (ValueError, RuntimeError) as error:
+            raise InputError(f"model {self.name} cannot be loaded: {' '.join(str(error).split()):.300}") from error
+        return world.eval()
+
+    def save(self, folder: Path, calibrations: Mapping[Source, Calibration]) -> "Model":
+        """This model with other calibrations, in a new folder or in one that already holds it."""
+        content = msgspec.json.encode(_CalibrationFile(CALIBRATION_FORMAT, self.digest, dict(calibrations)))
+        if self.lives_in(folder):
+            write_atomically(folder / CALIBRATION, content)
+        else:
+            with new_folder(folder) as partial:
+                self._copy_to(partial)
+                if calibrations:
+                    write_atomically(partial / CALIBRATION, content)
+        return replace(read_folder(folder), plugin=self.plugin)
+
+    def _copy_to(self, folder: Path) -> None:
+        if self.plugin is not None:
+            write_atomically(folder / DESCRIPTION, encode_description(self.description))
+            return
+        for path in self.folder.iterdir():
+            if path.is_file() and not path.name.startswith(".") and path.name != CALIBRATION:
+                write_atomically(folder / path.name, path.read_bytes())
+
+    def lives_in(self, folder: Path) -> bool:
+        try:
+            return digest_of((folder / DESCRIPTION).read_bytes()) == self.digest
+        except (OSError, ValueError):
+            return False
+
+
+def open_folder(name_or_folder: str | Path) -> Model:
+    model = read_folder(name_or_folder)
+    if model.family == PLUGIN:
+        raise InputError(f"{model.folder} holds only a calibration: name its model too, as module:factory@FOLDER")
+    _weights(model.folder, model.description)
+    return model
+
+
+def read_folder(name_or_folder: str | Path) -> Model:
+    """Without a look at the weights."""
+    folder = _locate(name_or_folder)
+    described = (folder / DESCRIPTION).read_bytes()
+    description, digest = (
+        decode_versioned(folder / DESCRIPTION, described, Description, MODEL_FORMAT),
+        digest_of(described),
+    )
+    return Model(folder.resolve().name, folder, description, digest, _calibrations(folder, digest))
+
+
+def encode_description(description: Description) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(description)) + b"\n"
+
+
+def create_model(
+    folder: Path,
+    world: "WorldModel",
+    family: str,
+    config: dict[str, Any],
+    *,
+    origin: dict[str, Any],
+    half: bool = False,
+    notes: Mapping[str, str] | None = None,
+) -> Model:
+    """Write an uncalibrated model. `half` stores its matrices as float16; `notes` are text files to put beside it."""
+    from safetensors.torch import save
+
+    matrices = {name for name, parameter in world.named_parameters() if half and parameter.ndim > 1}
+    tensors = {name: tensor.half() if name in matrices else tensor for name, tensor in world.state_dict().items()}
+    weights = save({name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()})
+    checksum = hashlib.sha256(weights).hexdigest()
+    description = Description(MODEL_FORMAT, family, config, world.spaces, world.h_size, checksum, origin)
+    with new_folder(folder) as partial:
+        write_atomically(partial / WEIGHTS, weights)
+        write_atomically(partial / DESCRIPTION, encode_description(description))
+        for name, text in (notes or {}).items():
+            write_atomically(partial / name, text.encode())
+    return open_folder(folder)
+
+
+def require_free(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists, and offmap overwrites no model: choose another --out")
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """A folder to fill, which appears under its name only when it is complete."""
+    require_free(folder)
+    partial = hidden_sibling(folder.resolve())
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        partial.replace(folder.resolve())
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.parent.name for path in _SHIPPED.glob(f"*/{DESCRIPTION}"))
+
+
+def _locate(name_or_folder: str | Path) -> Path:
+    folder = Path(name_or_folder)
+    if (folder / DESCRIPTION).is_file():
+        return folder
+    if str(name_or_folder) in shipped_names():
+        return _SHIPPED / name_or_folder
+    if folder.exists():
+        raise InputError(f"{folder} is not a model: a model is a folder with a {DESCRIPTION}")
+    raise InputError(f"unknown model {name_or_folder}: no such folder, nor one of {', '.join(shipped_names())}")
+
+
+def digest_of(described: bytes) -> str:
+    """Without layout, so that git's or an editor's line endings do not orphan the calibration."""
+    return hashlib.sha256(msgspec.json.format(described, indent=-1)).hexdigest()
+
+
+def decode_versioned(path: Path, content: bytes, kind: type[T], version: int) -> T:
+    try:
+        found = msgspec.json.decode(content, type=_Versioned).format_version
+        if found != version:
+            raise InputError(f"{path} has format {found}, but this offmap reads format {version}")
+        return msgspec.json.decode(content, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is truncated or damaged: {error}") from error
+
+
+def _weights(folder: Path, description: Description) -> bytes:
+    path = folder / WEIGHTS
+    if not path.is_file():
+        raise InputError(f"{path} is missing")
+    weights = path.read_bytes()
+    if hashlib.sha256(weights).hexdigest() != description.weights_sha256:
+        raise InputError(f"{path} is truncated or damaged: it does not have the checksum in {DESCRIPTION}")
+    return weights
+
+
+def _calibrations(folder: Path, digest: str) -> dict[Source, Calibration]:
+    path = folder / CALIBRATION
+    if not path.exists():
+        return {}
+    stored = decode_versioned(path, path.read_bytes(), _CalibrationFile, CALIBRATION_FORMAT)
+    if stored.model != digest:
+        raise InputError(f"{path} was made for another model, or {DESCRIPTION} was edited: delete it and calibrate")
+    return stored.sources

@@ -1,0 +1,1 @@
+"""The agents on this replica."""

@@ -1,0 +1,1 @@
+"""`offmap demo`."""

@@ -1,0 +1,1 @@
+"""Raising and clearing halts, and keeping their evidence."""

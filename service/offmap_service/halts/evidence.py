@@ -1,0 +1,46 @@
+"""The steps that led to a halt, as an episode file."""
+
+from typing import Any
+
+import numpy as np
+
+from offmap.protocol import episode_file
+from offmap.protocol.halt import Halt
+from offmap.protocol.messages import Excerpt
+from offmap.spaces import Array
+from offmap_service.models.served_models import LoadedModel
+
+
+def encode(halt: Halt, excerpt: Excerpt, version: LoadedModel) -> bytes:
+    """`excerpt` has passed `check_excerpt`."""
+    detector, spaces = version.detector(excerpt.source), version.model.spaces
+    steps = np.frombuffer(b"".join(excerpt.steps), detector.dtype)
+    arrays: dict[str, Array] = {name: steps["observation"][name] for name in spaces.observations}
+    is_index = spaces.actions.kind == "discrete" and len(spaces.actions.low) == 1
+    arrays["action"] = steps["action"][:, 0] if is_index else steps["action"]
+    arrays["is_first"] = np.arange(len(steps)) + excerpt.step == 0
+    arrays["time"] = np.array(excerpt.times)
+    if detector.h_size:
+        arrays["h"] = steps["h"]
+    metadata: dict[str, Any] = {
+        "halt": halt.id,
+        "agent": halt.agent,
+        "first_step": excerpt.step,
+        "first_row": 0,
+        "source": excerpt.source,
+        "judge": detector.digest,
+        "model": version.model.digest,
+        "score_names": detector.names,
+        "threshold": detector.threshold,
+    }
+    scores = np.full((len(steps), len(detector.names)), np.nan)
+    arrays["offmap_state"] = detector.initial_state()
+    if excerpt.judge == detector.digest:
+        for row, values in zip(scores, excerpt.scores, strict=True):
+            row[: len(values)] = values
+        if excerpt.state is not None:
+            arrays["offmap_state"] = np.frombuffer(excerpt.state, np.float32)
+            metadata["first_row"] = excerpt.row
+    with np.errstate(over="ignore"):
+        arrays["offmap_scores"] = scores.astype(np.float32)
+    return episode_file.encode(arrays, metadata)

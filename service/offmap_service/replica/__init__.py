@@ -1,0 +1,1 @@
+"""One running service and its parts."""

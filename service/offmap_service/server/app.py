@@ -1,0 +1,32 @@
+"""The web application. It answers only inside `Service.running()`."""
+
+from importlib.metadata import version
+
+from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
+
+from offmap_service.api import agents, events, halts, health, models, problems, shadows, steps, stream
+from offmap_service.api.guard import Guard
+from offmap_service.console import routes as console
+from offmap_service.replica.service import Service
+
+_MAX_BODY_BYTES = 256 << 10
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPIOffline(
+        title="offmap",
+        summary="Halts a deployed RL agent when its world stops behaving as its world model predicts.",
+        version=version("offmap"),
+        redoc_url=None,
+        redirect_slashes=False,
+        max_body_size=_MAX_BODY_BYTES,
+        responses=problems.RESPONSES,
+        telemetry={"tracing": False, "metrics": False, "logs": False},
+    )
+    app.state.service = service
+    app.add_middleware(Guard, service=service)
+    problems.install(app)
+    for module in (steps, stream, agents, halts, shadows, models, events, health, console):
+        app.include_router(module.router)
+    return app

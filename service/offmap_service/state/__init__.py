@@ -1,0 +1,1 @@
+"""A replica's view of the store."""

@@ -1,0 +1,166 @@
+"""Keeps the book and the store in step.
+
+What stops an agent (`record`) takes effect here at once and is written when the store allows.
+What lets one go (`commit`) takes effect only once it is written.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from offmap.errors import OffmapError
+from offmap.protocol.halt import Halt
+from offmap_service.errors import Unavailable
+from offmap_service.state.active_halts import ActiveHalts
+from offmap_service.stores.base import Store
+from offmap_service.stores.events import Event, raised
+
+log = logging.getLogger("offmap")
+T = TypeVar("T")
+
+_BATCH = 256
+_FOLLOW_SECONDS = 0.25
+_RETRY_SECONDS = 0.1
+_RESYNC_SECONDS = 30.0
+_COMMIT_SECONDS = 3.0
+
+
+class StoreSync:
+    def __init__(self, store: Store, active_halts: ActiveHalts) -> None:
+        self.store = store
+        self.active_halts = active_halts
+        self.cursor = "0"
+        self.news = asyncio.Event()
+        """Set, and replaced, whenever `cursor` moves."""
+        self.read_problem: str | None = "the store has not been read yet"
+        self.write_problem: str | None = None
+        self.outbox: list[Event] = []
+        self._queued = asyncio.Event()
+        self._recorded = self._written = 0
+        self._progress = asyncio.Condition()
+        # Its own threads, so that a frozen store holds up nothing else.
+        self._threads = ThreadPoolExecutor(8, "offmap-store")
+
+    def record(self, event: Event) -> None:
+        self.outbox.append(event)
+        self._recorded += 1
+        self._queued.set()
+        self.active_halts.apply(event)
+
+    async def flush(self, seconds: float) -> bool:
+        """Wait until all that was recorded so far is written. False if it fails or takes too long."""
+        target = self._recorded
+        try:
+            async with asyncio.timeout(seconds), self._progress:
+                await self._progress.wait_for(lambda: self._written >= target or bool(self.write_problem))
+        except TimeoutError:
+            pass
+        return self._written >= target
+
+    async def commit(self, events: Sequence[Event]) -> list[Halt]:
+        if not await self.flush(_COMMIT_SECONDS):
+            raise Unavailable(self.write_problem or f"the store {self.store.name} does not answer")
+        halts = await self.ask(lambda: self.store.write(events))
+        for halt in halts:
+            self.active_halts.absorb(halt)
+        for event in events:
+            if event.halt is None:
+                self.active_halts.apply(event)
+        return halts
+
+    async def ask(self, question: Callable[[], T]) -> T:
+        """Call the store, or fail at once if it is known to be down."""
+        if self.read_problem:
+            raise Unavailable(self.read_problem)
+        return await self._call(question)
+
+    async def find(self, halt_id: str) -> Halt | None:
+        if self.active_halts.get(halt_id) is None and (halt := await self.ask(lambda: self.store.halt(halt_id))):
+            self.active_halts.absorb(halt)
+        return self.active_halts.get(halt_id)
+
+    async def _call(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+    async def keep_writing(self) -> None:
+        while await self._queued.wait():
+            try:
+                await self._write(self.outbox[:_BATCH])
+                problem = None
+            except Exception as error:
+                problem = str(error)
+            _report(self.write_problem, problem, "halts are written again")
+            self.write_problem = problem
+            async with self._progress:
+                self._progress.notify_all()
+            if problem:
+                await asyncio.sleep(_RETRY_SECONDS)
+            elif not self.outbox:
+                self._queued.clear()
+
+    async def _write(self, events: list[Event]) -> None:
+        halts = await self._call(lambda: self.store.write(events))
+        del self.outbox[: len(events)]
+        self._written += len(events)
+        for halt in halts:
+            self.active_halts.absorb(halt)
+
+    async def open(self) -> None:
+        """Read the store. One that is down is left to `keep_reading`."""
+        try:
+            await self._resync()
+        except Unavailable as error:
+            self.read_problem = str(error)
+            log.warning("%s; no agent is admitted until it answers", error)
+
+    async def keep_reading(self) -> None:
+        synced = time.monotonic()
+        while True:
+            try:
+                if (problem := self.read_problem) or time.monotonic() - synced > _RESYNC_SECONDS:
+                    await self._resync()
+                    synced = time.monotonic()
+                    _report(problem, None, "the store is back")
+                await self._follow()
+            except Exception as error:
+                problem = str(error) if isinstance(error, OffmapError) else f"the store failed: {error!r}"
+                _report(self.read_problem, problem, "")
+                self.read_problem = problem
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _follow(self) -> None:
+        events = await self._call(lambda: self.store.events(self.cursor, _BATCH, _FOLLOW_SECONDS))
+        for event in events:
+            self.active_halts.apply(event)
+        if events:
+            self._advance(events[-1].id)
+
+    async def _resync(self) -> None:
+        snapshot = await self._call(self.store.snapshot)
+        stored = {halt.id for halt in snapshot.active}
+        queued = {event.halt.id for event in self.outbox if event.halt}
+        # Such a halt was cleared meanwhile, which the write will report, or the store has lost it.
+        for halt_id in self.active_halts.active.keys() - stored - queued:
+            self.record(raised(self.active_halts.active[halt_id]))
+        for halt in sorted(snapshot.active, key=lambda halt: halt.time):
+            self.active_halts.absorb(halt)
+        self.active_halts.load_settings(snapshot.settings)
+        self.read_problem = None
+        self._advance(snapshot.cursor)
+
+    def _advance(self, cursor: str) -> None:
+        self.cursor = cursor
+        self.news.set()
+        self.news = asyncio.Event()
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self.store.close()
+
+
+def _report(before: str | None, now: str | None, recovery: str) -> None:
+    if bool(before) != bool(now):
+        log.warning("%s", now or recovery)

@@ -1,0 +1,202 @@
+"""The benchmark end to end at a tiny size, its metrics against known values, the fire drill and Dreamer."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+
+from offmap.spaces import Actions, Key, Spaces
+from offmap_models.detection.budget import Budget
+from offmap_models.drills.playing import play
+from offmap_models.lab import doorkey, dreamer
+from offmap_models.lab.benchmark import metrics, suites
+from offmap_models.lab.benchmark.baselines import FrameDifference, Sample, fitted
+from offmap_models.lab.benchmark.methods import methods
+from offmap_models.lab.benchmark.riqn import RIQN, two_sided_cusum
+from offmap_models.lab.benchmark.scores import Scores
+from offmap_models.lab.catalog import make_policy
+from offmap_models.loading.open_model import open_model
+from offmap_models.logs.formats import find_episodes
+from offmap_models.monitoring.detector import Detector
+from offmap_models.monitoring.replay import replay_with
+from offmap_models.training.calibration import calibrate_source
+from offmap_models.worlds.families import PRESETS
+from tests.toy import TINY
+
+TOY = "tests.toy:ToyEnv"
+SIZES = "--updates 3 --baseline-updates 2 --training-episodes 3 --nominal-episodes 4 --episodes 2 --players 1"
+
+
+@pytest.fixture
+def bench(cli, monkeypatch, tmp_path):
+    monkeypatch.setitem(PRESETS, "small", TINY)
+    monkeypatch.setitem(suites.SUITES, "doorkey", replace(suites.SUITES["doorkey"], multiple=1, steps=20))
+
+    def run(*args):
+        flags = [*SIZES.split(), "--calibration-episodes", 16, "--false-halt-rate", 0.2, "--onset", 5]
+        return cli("bench", "novelty", *flags, "--out", tmp_path, *args)
+
+    return run
+
+
+def test_a_tiny_benchmark_runs_every_method_and_resumes(bench, cli, tmp_path):
+    done = bench("doorkey", TOY)
+    assert done.status == 0, done.err
+    written = (tmp_path / "novelty.json").read_text()
+    rows = {(row["env"], row["novelty"], row["method"]): row for row in json.loads(written)}
+    on_pixels = {method for env, _, method in rows if env == "doorkey"}
+    assert on_pixels >= {"offmap", "kl-bound", "kl-bound-zeros", "pp-mare", "riqn", "frame-difference"}
+    assert {method for env, _, method in rows if env == TOY} == on_pixels | {"pedm"}
+    assert rows["doorkey", "LavaGap", "offmap"]["paper_delay"] == 0.11
+    assert rows["doorkey", "HeavyKey", "offmap"]["paper_delay"] is None
+    assert rows[TOY, "swapped", "offmap"]["auc"] > 0.6
+    assert "BrokenDoor" in done.out
+    assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("caught.png", "divergences.png"))
+
+    folder = tmp_path / "tests_toy_ToyEnv"
+    episodes = {path: path.read_bytes() for path in folder.glob("episodes/*/*.npz")}
+    assert len({np.load(path)["state"][0].tobytes() for path in episodes}) == len(episodes)
+    assert_the_service_would_agree(folder)
+
+    scores, trained = folder / "small/scores.npz", (folder / "small/model/model.json").stat().st_mtime_ns
+    before = Scores.open(scores).groups["lag"][0].values
+    scores.unlink()
+    shutil.rmtree(folder / "episodes/lag")
+    assert bench(TOY).status == 0
+    assert (folder / "small/model/model.json").stat().st_mtime_ns == trained
+    assert Scores.open(scores).groups["lag"][0].values == pytest.approx(before, rel=1e-3, abs=1e-4)
+
+    refused = bench(TOY, "--seed", 1)
+    assert (refused.status, "other settings" in refused.err) == (2, True)
+
+    assert cli("bench", "report", folder, "--out", tmp_path / "again", "--false-halt-rate", 0.2).status == 0
+    assert (tmp_path / "again/novelty.json").read_text() == (tmp_path / "novelty.json").read_text()
+    scores.write_bytes(scores.read_bytes()[:100])
+    assert "is damaged" in cli("bench", "report", folder, "--out", tmp_path / "again").err
+
+
+def assert_the_service_would_agree(folder):
+    model, scores = open_model(folder / "small/model"), Scores.open(folder / "small/scores.npz")
+    calibration = calibrate_source(model, find_episodes([folder / "episodes/calibration"]), Budget(0.2))
+    detector, ours = Detector(replace(model, calibrations={"model": calibration})), next(methods(scores, 0.2))
+    live = [each.fired.tolist() for each in replay_with(detector, find_episodes([folder / "episodes/dead"]))]
+    assert [each.fired.tolist() for each in ours.decide(scores.groups["dead"])] == live
+    assert any(map(any, live))
+
+
+@pytest.mark.parametrize(
+    ("args", "complaint"),
+    [
+        (["Nowhere-v0"], "cannot make Nowhere-v0"),
+        ([TOY, "--calibration-episodes", 3], "needs 6 calibration episodes"),
+        ([TOY, "--onset", 50], "changed nothing"),
+        ([TOY, "--onset", 500], "must come before"),
+        ([TOY, "--policy", "balancing"], "needs the shipped task cartpole"),
+    ],
+)
+def test_a_benchmark_that_cannot_run_says_why(bench, args, complaint):
+    result = bench(*args)
+    assert result.status == 2
+    assert complaint in result.err.splitlines()[-1]
+
+
+def test_early_and_late_halts_are_misses():
+    result = metrics.catches([10, 14, 9, None, 26, 25], [10] * 6, window=15)
+    assert (result.caught, result.early) == (0.5, 1)
+    assert result.delay == pytest.approx(19 / 3)
+    assert result.charged_delay == pytest.approx((19 + 3 * 15) / 6)
+    assert metrics.catches([3] * 30, [3] * 30, 15).caught_interval == pytest.approx((0.025 ** (1 / 30), 1))
+
+
+def test_the_allowed_false_halts_are_beta_binomial():
+    assert [metrics.false_halts_allowed(1000, maxima, 0.01) for maxima in (100, 300, 1000)] == [70, 41, 28]
+
+
+def test_auc_is_the_mann_whitney_statistic():
+    novel, nominal = np.random.default_rng(0).integers([[2], [0]], 6, (2, 40))
+    assert metrics.auc(novel, np.sort(nominal)) == pytest.approx(stats.mannwhitneyu(novel, nominal).statistic / 1600)
+
+
+def test_riqns_cusum_matches_its_recursion():
+    values = torch.randn(30, 4, generator=torch.Generator().manual_seed(0))
+    rising = falling = torch.zeros(4)
+    for change, got in zip(values.diff(dim=0), two_sided_cusum(values, torch.tensor([0.1, 0.3]))[1:, 1], strict=True):
+        rising, falling = (rising + change - 0.3).clamp(min=0), (falling - change - 0.3).clamp(min=0)
+        assert torch.allclose(got, torch.maximum(rising, falling).max(), atol=1e-5)
+
+
+def test_riqn_learns_to_beat_the_last_frame():
+    spaces = Spaces({"image": Key("image", (8, 8, 1))}, Actions("discrete", (0.0,), (1.0,)))
+    steps = np.zeros(64, spaces.dtype())
+    steps["observation"]["image"][np.arange(64), np.arange(64) % 2 * 4, :] = 255
+    torch.manual_seed(0)
+    sample = Sample([steps], spaces, torch.device("cpu"))
+    rows, riqn = sample.flatten(steps), fitted(RIQN(sample), sample, 120)
+    with torch.no_grad():
+        assert riqn(rows)["mean"].mean() < FrameDifference()(rows)["mean"].mean() / 4
+
+
+def test_a_drill_reports_each_fault_that_applies(cli, toy):
+    flags = ["--episodes", 5, "--nominal-episodes", 10]
+    result = json.loads(cli("bench", "drill", toy.model, TOY, *flags, "--json").out)
+    assert list(result["novelties"]) == ["noise", "drift", "stuck", "dead", "lag", "weak", "swapped"]
+    assert result["nominal"]["false_halts"] == 0
+    assert result["novelties"]["lag"]["episodes"] == 5
+    # A rule that fires at once halts before any onset, and so catches nothing.
+    jumpy = json.loads(cli("bench", "drill", toy.model, TOY, *flags, "--rule", "pp-mare:1e-12", "--json").out)
+    assert jumpy["nominal"]["false_halts"] == 10
+    assert jumpy["novelties"]["dead"]["early"] > 0
+
+
+def test_the_shipped_model_passes_a_drill_on_its_camera(cli):
+    flags = ["--policy", "competent", "--fault", "dead", "--episodes", 5, "--nominal-episodes", 5]
+    lines = cli("bench", "drill", "doorkey", "doorkey", *flags).out.splitlines()
+    assert [cell.strip() for cell in lines[2].split("|")[1:4]] == ["dead", "5", "100% (48-100)"]
+
+
+@pytest.mark.parametrize(
+    ("args", "complaint"),
+    [
+        ([TOY, "--fault", "rust"], "unknown fault rust"),
+        ([TOY, "--fault", "occlusion"], "watches no sensor"),
+        ([TOY, "--onset", 21], "must come before"),
+        (["CartPole-v1"], "but model toy takes 3"),
+    ],
+)
+def test_a_drill_that_cannot_run_says_why(cli, toy, args, complaint):
+    result = cli("bench", "drill", toy.model, *args)
+    assert (result.status, complaint in result.err) == (2, True), result.err
+
+
+def test_lambda_returns_blend_rewards_and_values():
+    reward, discount, value = torch.tensor([[1.0, 2.0], [0.9, 0.5], [10.0, 20.0]])
+    last = 2 + 0.5 * 20
+    expected = [1 + 0.9 * (0.05 * 10 + 0.95 * last), last]
+    assert dreamer.lambda_returns(reward, discount, value).tolist() == pytest.approx(expected)
+
+
+def test_an_actor_learns_what_its_world_model_rewards(toy, monkeypatch):
+    world = open_model(toy.model).load().requires_grad_(False)
+    monkeypatch.setattr(dreamer, "_UNITS", 16)
+    monkeypatch.setattr(dreamer, "_LEARNING_RATE", 2e-2)
+    monkeypatch.setattr(world, "advance", lambda state, action: torch.nn.functional.pad(action, (0, 13)))
+    monkeypatch.setattr(world.reward_head, "forward", lambda state: state[..., 2:3])
+    torch.manual_seed(0)
+    starts = torch.randn(16, len(world.initial_state()))
+    behaviour = dreamer.ActorCritic(world)
+    behaviour.train(starts, 40, 16)
+    assert behaviour.actor(starts).softmax(-1)[:, 2].mean() > 0.8
+
+
+def test_a_dreamers_h_follows_its_episode_and_starts_afresh():
+    world, env = open_model("doorkey").load(), doorkey.make()
+    agent, policy = dreamer.Dreamer(world, dreamer.new_actor(world)), make_policy("shortest-path", env, 0)
+    for seed in range(2):
+        first, second, *_ = (agent.observe(observation, action) for action, observation, _ in play(env, policy, seed))
+        assert first == pytest.approx(world.empty_history()[0].detach().numpy())
+        assert not np.allclose(first, second)
+        assert agent(None) in env.action_space
