@@ -1,4 +1,4 @@
-"""The `offmap` command. Each package registers its own subcommands as entry points.
+"""The `offmap` command.
 
 A subcommand's module imports only the client's dependencies at its top, so that `--help` works
 in any installation and a missing extra is named when the command runs.
@@ -7,29 +7,56 @@ in any installation and a missing extra is named when the command runs.
 import logging
 import os
 import sys
-from importlib.metadata import entry_points
+from pkgutil import resolve_name
 from typing import NoReturn
 
 import click
 
 from offmap.errors import OffmapError
 
-_GROUP = "offmap.commands"
+_COMMANDS = {
+    "Try it": {"demo": "offmap_service.commands.demo:demo"},
+    "Make a model": {
+        "record": "offmap_models.commands.record:record",
+        "train": "offmap_models.commands.train:train",
+        "import": "offmap_models.commands.importing:import_model",
+        "calibrate": "offmap_models.commands.calibrate:calibrate",
+        "adapt": "offmap_models.commands.adapt:adapt",
+    },
+    "Check a model": {
+        "inspect": "offmap_models.commands.inspecting:inspect",
+        "replay": "offmap_service.commands.replay:replay",
+        "bench": "offmap_models.commands.bench:bench",
+    },
+    "Monitor agents": {
+        "serve": "offmap_service.commands.serve:serve",
+        "halts": "offmap.commands.halts:halts",
+        "models": "offmap.commands.models:models",
+    },
+}
 _EXTRA_MODULES = {
-    "service": "fastapi fastapi_offline matplotlib minigrid onnx onnxruntime platformdirs prometheus_client pydantic "
+    "service": "fastapi fastapi_offline matplotlib minigrid onnx onnxruntime prometheus_client pydantic "
     "pydantic_settings redis safetensors scipy starlette torch uvicorn yaml",
     "atari": "ale_py",
     "dmc": "dm_control mujoco",
     "formats": "duckdb h5py minari pandas pyarrow",
+    "robots": "av rosbags transformers",
 }
 
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(entry_points(group=_GROUP).names)
+        return [name for commands in _COMMANDS.values() for name in commands]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        return next((entry.load() for entry in entry_points(group=_GROUP, name=cmd_name)), None)
+        return next((resolve_name(commands[cmd_name]) for commands in _COMMANDS.values() if cmd_name in commands), None)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.list_commands(ctx)))
+        for task, commands in _COMMANDS.items():
+            with formatter.section(task):
+                summaries = {name: resolve_name(where).get_short_help_str(200) for name, where in commands.items()}
+                formatter.write_dl([(name.ljust(width), summary) for name, summary in summaries.items()])
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True})

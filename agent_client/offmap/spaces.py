@@ -62,7 +62,8 @@ class Key:
     """One part of an observation.
 
     `shape` is what the model takes: height x width x channels for an image, one length for a vector,
-    and nothing for a discrete value. An image of `source_shape` is resized to it.
+    and nothing for a discrete value. An image of `source_shape` is resized to it. A vector may have
+    `names` for its features, and `periods`: 360 or 2 pi for an angle that wraps, and 0 for any other feature.
     """
 
     kind: Literal["image", "vector", "discrete"]
@@ -70,6 +71,7 @@ class Key:
     source_shape: tuple[int, ...] | None = None
     classes: int | None = None
     names: tuple[str, ...] | None = None
+    periods: tuple[float, ...] | None = None
 
     def __post_init__(self) -> None:
         axes = {"image": 3, "vector": 1, "discrete": 0}[self.kind]
@@ -77,6 +79,8 @@ class Key:
             raise InputError(f"a key of kind {self.kind} cannot have the shape {shape_text(self.shape)}")
         if (self.kind == "discrete") != bool(self.classes):
             raise InputError("discrete keys, and no others, state their number of classes")
+        if self.periods and not (self.shape == (len(self.periods),) and all(0 <= p < math.inf for p in self.periods)):
+            raise InputError("periods holds a number from 0 up for each feature of a vector")
 
     @property
     def width(self) -> int:
@@ -226,22 +230,35 @@ class Actions:
 
 @dataclass(frozen=True)
 class Spaces:
-    """A model's observation keys and action space."""
+    """A model's observation keys and action space, and the steps a second that it was trained at, if known."""
 
     observations: dict[str, Key]
     actions: Actions
+    rate: float | None = None
 
     def __post_init__(self) -> None:
         if not self.observations:
             raise InputError("a model needs at least one observation key")
+        if self.rate is not None and not 0 < self.rate < math.inf:
+            raise InputError(f"the rate must be a positive number of steps a second, not {self.rate}")
 
     def dtype(self, h_size: int = 0) -> np.dtype[np.void]:
         """The layout of a step: little-endian, unpadded, with the keys in their stated order."""
         keys = [(name, "u1" if key.kind == "image" else "<f4", key.shape) for name, key in self.observations.items()]
         h = [("h", "<f4", (h_size,))] if h_size else []
-        return np.dtype([("action", "<f4", (len(self.actions.low),)), *h, ("observation", keys)])
+        time = [("time", "<f8")] if self.rate else []
+        return np.dtype([("action", "<f4", (len(self.actions.low),)), *h, ("observation", keys), *time])
 
-    def pack(self, observation: Any, action: Any, h: Any = None, *, h_size: int = 0, taker: str = "the model") -> Steps:
+    def pack(
+        self,
+        observation: Any,
+        action: Any,
+        h: Any = None,
+        *,
+        time: Any = None,
+        h_size: int = 0,
+        taker: str = "the model",
+    ) -> Steps:
         """One step, from values as the environment has them. Row 0 has the action None.
 
         Raises `InputError` for a wrong shape or type. Values are judged by `fault`.
@@ -250,6 +267,7 @@ class Spaces:
             {name: numbers(value, f'"{name}"')[None] for name, value in self.select(observation, taker).items()},
             None if action is None else numbers(action, "the action")[None],
             None if h is None else numbers(h, "h")[None],
+            time=None if time is None else numbers(time, "time")[None],
             first=action is None,
             h_size=h_size,
             taker=taker,
@@ -262,10 +280,14 @@ class Spaces:
         h: Array | None = None,
         *,
         first: bool,
+        time: Array | None = None,
         h_size: int = 0,
         taker: str = "the model",
     ) -> Steps:
-        """Consecutive steps, from arrays with a leading time axis. If `first`, action 0 is ignored."""
+        """Consecutive steps, from arrays with a leading time axis. If `first`, action 0 is ignored.
+
+        `time` is the sensor's, in seconds. Only a model with a rate takes note of it.
+        """
         selected = self.select(observations, taker)
         steps = np.zeros(len(next(iter(selected.values()))), self._dtype(h_size))
         # A value too large for float32 becomes infinite, which `fault` reports.
@@ -280,6 +302,10 @@ class Spaces:
                 if h[0].size != h_size:
                     raise InputError(f"h is {shape_text(h.shape[1:])}, but {taker} takes {h_size}")
                 steps["h"] = h.reshape(len(h), h_size)
+        if time is not None and time.size != len(steps):
+            raise InputError(f"time is {shape_text(time.shape[1:])}, but must be one number of seconds")
+        if self.rate:
+            steps["time"] = np.nan if time is None else time.ravel()
         return steps
 
     @cached_property
@@ -292,9 +318,9 @@ class Spaces:
         return self._dtypes[h_size]
 
     def select(self, observation: Any, taker: str = "the model") -> dict[str, Any]:
-        """The model's keys of an observation. A model with one key also takes a lone array under any name."""
+        """The model's keys of an observation. A model with one key also takes a bare array."""
         given = flatten(observation) if isinstance(observation, Mapping) else {"": observation}
-        if len(given) == len(self.observations) == 1:
+        if list(given) == [""] and len(self.observations) == 1:
             return dict(zip(self.observations, given.values(), strict=True))
         if missing := [name for name in self.observations if name not in given]:
             found = "a bare array" if "" in given else ", ".join(f'"{name}"' for name in given) or "no keys"

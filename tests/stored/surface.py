@@ -19,6 +19,20 @@ def surface(service):
     return {*lines, *re.findall(r"# TYPE (offmap_\w+ \w+)", service.http.get("/metrics").text)}
 
 
+def missing(released, current):
+    """The manual shows the fields of JSON objects but not their classes' names, so a class may be renamed."""
+    objects = _json_objects(current).values()
+    lost = {name for name, fields in _json_objects(released).items() if not any(fields <= each for each in objects)}
+    return lost | {line for line in released if not line.startswith("JSON ") and line not in current}
+
+
+def _json_objects(lines):
+    objects = {}
+    for name, _, field in (line.partition(".") for line in lines if line.startswith("JSON ")):
+        objects.setdefault(name, set()).add(field)
+    return objects
+
+
 def _python():
     exported = [getattr(package, name) for package in (offmap, offmap_models) for name in package.__all__]
     for thing in [*exported, VecMonitored]:

@@ -14,7 +14,7 @@ from offmap_models.monitoring.replay import replay
 from offmap_models.worlds.families import FAMILIES
 from tests.servers import Redis, Service
 from tests.stored.make import HALT_STEP, Filmed, family_scores
-from tests.stored.surface import surface
+from tests.stored.surface import missing, surface
 
 RELEASES = ["1"]
 
@@ -71,7 +71,7 @@ def test_every_family_has_stored_files():
 def test_the_sqlite_store_is_whole_and_no_public_name_is_gone(stored):
     with Service(stored.model.folder, folder=stored.folder) as service:
         assert_whole(service, stored.sqlite, stored)
-        assert set((stored.folder / "surface.txt").read_text().splitlines()) - surface(service) == set()
+        assert missing((stored.folder / "surface.txt").read_text().splitlines(), surface(service)) == set()
 
 
 @pytest.mark.needs("redis-server")

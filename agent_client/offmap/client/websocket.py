@@ -268,7 +268,7 @@ class WebSocketTransport:
 
 def _claim(halt: Halt) -> messages.Claim:
     reason = halt.reason[:MAX_REASON].encode(errors="replace").decode()
-    return messages.Claim(halt.id, halt.cause, reason, halt.time, halt.step, halt.agent == FLEET)
+    return messages.Claim(halt.id, halt.cause, reason, halt.time, halt.step, halt.agent == FLEET, halt.finding)
 
 
 async def _write(socket: ClientConnection, outbox: asyncio.Queue[messages.FromAgent | None]) -> None:

@@ -13,6 +13,8 @@ from offmap.spaces import Array, is_image
 FORMAT_VERSION = 1
 VERSION_ARRAY = "format_version"
 METADATA_ARRAY = "metadata"
+CLOCK = "offmap_clock"
+"""The sensor's own time, in seconds. The array `time` is when a row was logged, which says nothing of the rate."""
 
 _BOOKKEEPING = frozenset(
     {"action", "reward", "discount", "h", "time", "logprob", "is_first", "is_last", "is_terminal"}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from offmap.errors import InputError
+from offmap.protocol.finding import Finding
 
 Cause: TypeAlias = Literal["novelty", "operator", "unreachable", "invalid"]
 
@@ -43,6 +44,7 @@ class Halt:
     cleared_by: str | None = None
     cleared_reason: str | None = None
     outcome: Literal["real", "false"] | None = None
+    finding: Finding | None = None
 
 
 def check_name(name: object, what: str) -> None:

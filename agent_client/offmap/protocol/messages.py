@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from offmap.errors import InputError
+from offmap.protocol.finding import Finding
 from offmap.protocol.halt import MAX_REASON, Cause, Halt
 from offmap.spaces import Spaces
 
@@ -34,6 +35,7 @@ class Claim(Struct, tag="claim", array_like=True):
     time: Time
     step: Count | None = None
     fleet: bool = False
+    finding: Finding | None = None
 
 
 class Hello(Struct, tag="hello"):
@@ -116,6 +118,9 @@ class Reply(Struct, tag="reply", array_like=True):
     warning: bool
     state: bytes | None
     halt: Halt | None
+    finding: Finding | None = None
+    """Set in the first step of a run of steps that fire, like `reason`."""
+    reason: str | None = None
 
 
 class Notice(Struct, tag="notice", array_like=True):

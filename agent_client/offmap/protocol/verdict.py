@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from offmap.errors import OffmapError
+from offmap.protocol.finding import Finding
 from offmap.protocol.halt import Cause, Halt
 from offmap.protocol.messages import Reply, Terms
 
@@ -26,9 +27,10 @@ class Verdict:
     halt_id: str | None = None
     cause: Cause | None = None
     reason: str | None = None
+    finding: Finding | None = None
 
     def as_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
+        return vars(self) | {"finding": self.finding and dict(vars(self.finding))}
 
 
 class Halted(OffmapError):
@@ -56,7 +58,14 @@ def named_scores(names: tuple[str, ...], values: list[float]) -> dict[str, float
 def verdict_of(reply: Reply, terms: Terms) -> Verdict:
     scores, cusum, threshold = named_scores(terms.names, reply.scores), finite(reply.cusum), finite(terms.threshold)
     verdict = _scored(
-        reply.step, scores, cusum=cusum, threshold=threshold, warning=reply.warning, would_halt=reply.fired
+        reply.step,
+        scores,
+        cusum=cusum,
+        threshold=threshold,
+        warning=reply.warning,
+        would_halt=reply.fired,
+        finding=reply.finding,
+        reason=reply.reason,
     )
     return under(reply.halt, verdict)
 
@@ -77,4 +86,4 @@ def under(halt: Halt | None, verdict: Verdict) -> Verdict:
     if halt is None:
         return verdict
     reason = halt.reason if halt.active else f"{halt.reason} (cleared: reset to restart)"
-    return replace(verdict, halted=True, halt_id=halt.id, cause=halt.cause, reason=reason)
+    return replace(verdict, halted=True, halt_id=halt.id, cause=halt.cause, reason=reason, finding=halt.finding)

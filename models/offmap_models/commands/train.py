@@ -52,7 +52,7 @@ def train(
     """Train a world model, then calibrate it on held-out episodes. After Ctrl-C, the same command resumes."""
     from offmap_models.checks.log_checks import warn_about
     from offmap_models.storage.model_folder import require_free
-    from offmap_models.training import training as training
+    from offmap_models.training import fitting, training
     from offmap_models.training.calibration import calibrate_source, require_catches
     from offmap_models.training.loop import Effort
     from offmap_models.training.spaces import infer_spaces
@@ -70,7 +70,7 @@ def train(
     effort = Effort(minutes or (None if updates else _DEFAULT_MINUTES), updates)
     preset = replace(PRESETS[arch], batch=batch_size or PRESETS[arch].batch)
     with training.workshop(out) as folder:
-        model = training.train(trained_on, spaces, preset, effort, folder, device=device, seed=seed, half=half)
+        model = fitting.train(trained_on, spaces, preset, effort, folder, device=device, seed=seed, half=half)
         click.echo(
             "trained on {episodes} episodes: {updates} updates in {seconds} s".format(**model.description.origin)
         )

@@ -9,14 +9,16 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from offmap.errors import InputError
-from offmap.protocol.episode_file import is_observation
-from offmap.spaces import Actions, Array, Spaces, Steps
+from offmap.protocol.episode_file import CLOCK, is_observation
+from offmap.spaces import Actions, Array, Key, Spaces, Steps
 
 Rows: TypeAlias = dict[str, Array]
 """Consecutive rows of some of an episode's columns."""
 
 
 _PIECE_BYTES = 512 << 10
+# What logs call an observation that was a bare array.
+_BARE_NAMES = ("state", "image", "vector", "obs", "observation", "observations")
 
 
 def piece_rows(row_bytes: int) -> int:
@@ -52,10 +54,11 @@ class Resume(NamedTuple):
 class Episode:
     """Describes an episode without holding it. `read(columns)` streams it in pieces of bounded size.
 
-    `columns` has the observation keys, `action` and perhaps `h`, `reward` and `is_terminal`.
+    `columns` has the observation keys, `action` and perhaps `h`, `reward`, `is_terminal` and `CLOCK`.
     `identity` stays the same when the files move. The rest is what the log declares, if anything:
     `first_step` numbers an excerpt's first row, `lossy` lists the keys stored as JPEG, and `unit_actions`
-    says that continuous actions are in -1..1, not in the environment's units.
+    says that continuous actions are in -1..1, not in the environment's units. `rate` is in steps a second, and
+    `declared` holds the kind and shape of the keys that need no guessing.
     """
 
     name: str
@@ -71,6 +74,8 @@ class Episode:
     first_step: int = 0
     lossy: tuple[str, ...] = ()
     unit_actions: bool = False
+    rate: float | None = None
+    declared: dict[str, Key] = field(default_factory=dict)
 
     @property
     def keys(self) -> list[str]:
@@ -86,14 +91,18 @@ class Episode:
     def steps(self, spaces: Spaces, h_size: int = 0, taker: str = "the model", first: bool = True) -> Iterator[Steps]:
         """The episode as a model takes it. `first` says that its first row is a row 0, without an action."""
         with blamed(self.name):
-            sources = spaces.select({name: name for name in self.keys}, taker)
+            bare = len(self.keys) == len(spaces.observations) == 1 and self.keys[0] in _BARE_NAMES
+            sources = spaces.select(self.keys[0] if bare else {name: name for name in self.keys}, taker)
             if h_size and "h" not in self.columns:
                 raise InputError('it has no "h", the agent\'s own state')
-        for rows in self.read([*sources.values(), "action", *(["h"] if h_size else [])]):
+        clock = [CLOCK] if spaces.rate and CLOCK in self.columns else []
+        for rows in self.read([*sources.values(), "action", *(["h"] if h_size else []), *clock]):
             observations = {name: rows[source] for name, source in sources.items()}
             with blamed(self.name):
                 actions = _from_unit(rows["action"], spaces.actions) if self.unit_actions else rows["action"]
-                steps = spaces.pack_rows(observations, actions, rows.get("h"), first=first, h_size=h_size, taker=taker)
+                steps = spaces.pack_rows(
+                    observations, actions, rows.get("h"), first=first, time=rows.get(CLOCK), h_size=h_size, taker=taker
+                )
             yield steps
             first = False
 

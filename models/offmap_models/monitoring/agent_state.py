@@ -26,6 +26,7 @@ log = logging.getLogger("offmap")
 
 # A small state goes back with every reply, so that a restore scores nothing again.
 _STATE_BYTES_PER_STEP = 16 << 10
+_NO_TIME = np.array(np.nan, "<f8").tobytes()
 
 
 class Outcome(NamedTuple):
@@ -160,12 +161,20 @@ def check_excerpt(detector: "Detector", excerpt: Excerpt) -> None:
             raise InputError("the state holds NaN or infinity")
 
 
+def with_time(detector: "Detector", data: bytes) -> bytes:
+    """A client may leave out the time that ends a step."""
+    untimed = detector.model.spaces.rate and len(data) == detector.dtype.itemsize - len(_NO_TIME)
+    return data + _NO_TIME if untimed else data
+
+
 def _check_size(detector: "Detector", data: bytes) -> None:
-    if len(data) != detector.dtype.itemsize:
+    if len(with_time(detector, data)) != detector.dtype.itemsize:
         raise InputError(f"the step has {len(data)} bytes, but this model's steps have {detector.dtype.itemsize}")
 
 
 def _arrays(jobs: Sequence[tuple[AgentState, bytes]]) -> tuple[Array, Array, Array]:
     states = np.frombuffer(bytearray().join([position.state for position, _ in jobs]), np.float32)
-    steps = np.frombuffer(bytearray().join([data for _, data in jobs]), jobs[0][0].detector.dtype)
+    steps = np.frombuffer(
+        bytearray().join([with_time(position.detector, data) for position, data in jobs]), jobs[0][0].detector.dtype
+    )
     return states.reshape(len(jobs), -1), steps, np.array([position.row for position, _ in jobs])

@@ -8,13 +8,14 @@ from offmap.protocol import episode_file
 from offmap.protocol.halt import Halt
 from offmap.protocol.messages import Excerpt
 from offmap.spaces import Array
+from offmap_models.monitoring.agent_state import with_time
 from offmap_service.models.served_models import LoadedModel
 
 
 def encode(halt: Halt, excerpt: Excerpt, version: LoadedModel) -> bytes:
     """`excerpt` has passed `check_excerpt`."""
     detector, spaces = version.detector(excerpt.source), version.model.spaces
-    steps = np.frombuffer(b"".join(excerpt.steps), detector.dtype)
+    steps = np.frombuffer(b"".join(with_time(detector, data) for data in excerpt.steps), detector.dtype)
     arrays: dict[str, Array] = {name: steps["observation"][name] for name in spaces.observations}
     is_index = spaces.actions.kind == "discrete" and len(spaces.actions.low) == 1
     arrays["action"] = steps["action"][:, 0] if is_index else steps["action"]
