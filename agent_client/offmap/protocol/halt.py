@@ -9,6 +9,7 @@ from offmap.errors import InputError
 from offmap.protocol.finding import Finding
 
 Cause: TypeAlias = Literal["novelty", "operator", "unreachable", "invalid"]
+Outcome: TypeAlias = Literal["real", "false"]
 
 FLEET = "*"
 MAX_NAME = 128
@@ -18,6 +19,17 @@ MAX_LABELS = 16
 
 def new_id() -> str:
     return secrets.token_hex(8)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Correction:
+    """A change to a cleared halt's outcome."""
+
+    time: float
+    by: str
+    reason: str
+    outcome: Outcome | None
+    previous: Outcome | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +55,10 @@ class Halt:
     cleared_time: float | None = None
     cleared_by: str | None = None
     cleared_reason: str | None = None
-    outcome: Literal["real", "false"] | None = None
+    outcome: Outcome | None = None
+    corrections: tuple[Correction, ...] = ()
+    detector: str | None = None
+    """The digest of the model and calibration that raised it."""
     finding: Finding | None = None
 
 

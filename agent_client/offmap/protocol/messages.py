@@ -11,13 +11,15 @@ from msgspec import Meta, Struct
 
 from offmap.errors import InputError
 from offmap.protocol.finding import Finding
-from offmap.protocol.halt import MAX_REASON, Cause, Halt
+from offmap.protocol.halt import MAX_NAME, MAX_REASON, Cause, Halt
 from offmap.spaces import Spaces
 
 VERSION = 1
 HISTORY_STEPS = 64
 """How many recent steps an excerpt holds at most."""
 MAX_CLAIMS = 16
+MAX_LAG = 32
+"""How many steps a client may send ahead of their replies."""
 
 Source: TypeAlias = Literal["model", "agent"]
 """Who keeps the recurrent state h."""
@@ -36,6 +38,8 @@ class Claim(Struct, tag="claim", array_like=True):
     step: Count | None = None
     fleet: bool = False
     finding: Finding | None = None
+    by: Annotated[str, Meta(max_length=MAX_NAME)] | None = None
+    """Who raised it."""
 
 
 class Hello(Struct, tag="hello"):
@@ -46,6 +50,12 @@ class Hello(Struct, tag="hello"):
     shadow: bool = False
     labels: dict[str, str] = {}
     halts: Annotated[list[Claim], Meta(max_length=MAX_CLAIMS)] = []
+    continues: bool = False
+    """Whether the agent goes on without the service, so that a lost connection does not show that it is gone."""
+    resumed: bool = False
+    """Whether this instance has been welcomed before."""
+    halt_id: Id | None = None
+    """The id for the halt that is due if this agent vanishes. The client uses the same, so there is only one."""
 
 
 class Terms(Struct):
@@ -67,6 +77,8 @@ class Welcome(Struct, tag="welcome"):
     refused: dict[Source, str]
     """Why the other sources cannot be used."""
     max_message: int
+    idle: bool = False
+    """Whether the service takes `Idle`."""
 
 
 class Refusal(Struct, tag="refusal"):
@@ -78,6 +90,10 @@ class Step(Struct, tag="step", array_like=True):
     step: Count
     source: Source
     data: bytes
+
+
+class Idle(Struct, tag="idle", array_like=True):
+    """The episode is over and the machine is at rest, until the next step."""
 
 
 class Excerpt(Struct):
@@ -133,7 +149,7 @@ class _Versioned(Struct):
     version: int = VERSION
 
 
-FromAgent: TypeAlias = Step | Restore | Claim | Confirm | Evidence
+FromAgent: TypeAlias = Step | Idle | Restore | Claim | Confirm | Evidence
 FromService: TypeAlias = Welcome | Refusal | Reply | Notice
 
 _pack = msgspec.msgpack.Encoder().encode
