@@ -5,7 +5,7 @@ A warning on a correct log is worse than none on a wrong one, so each test asks 
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,12 +13,10 @@ from offmap.spaces import Array, Steps, is_image
 from offmap_models.checks.sampling import sample, scorable
 from offmap_models.engines.selection import open_engine
 from offmap_models.logs.episode import Episode
+from offmap_models.logs.options import Timing
 from offmap_models.monitoring.episode_batches import EpisodeCursor, run_batched
 from offmap_models.scores.scorer import Scorer
 from offmap_models.storage.model_folder import Model
-
-Shift: TypeAlias = Literal["next", "previous"]
-"""The action timing that would mend a log."""
 
 _CLEARLY = 4
 _LEAST_FREEDOM = 0.1
@@ -41,7 +39,7 @@ class _Transitions(NamedTuple):
         return _Transitions(*(array[rows] for array in self))
 
 
-def shift_by_regression(episodes: Sequence[Episode]) -> Shift | None:
+def shift_by_regression(episodes: Sequence[Episode]) -> Timing | None:
     """From the vector keys, with no model: which row's action explains a row's change, by least squares."""
     if not (runs := _vector_runs(episodes)):
         return None
@@ -134,7 +132,7 @@ def _is_real(action: Array, taken: Array) -> bool:
     return bool(action[1:].any() or (action[0] and len(action) == 1 and action[0] >= taken.min()))
 
 
-def shift_by_model(model: Model, episodes: Sequence[Episode]) -> Shift | None:
+def shift_by_model(model: Model, episodes: Sequence[Episode]) -> Timing | None:
     """For pixels: whether the model is much less surprised by nearly every episode, with its actions shifted."""
     if all(key.kind != "image" for key in model.spaces.observations.values()):
         return None
@@ -150,7 +148,7 @@ def shift_by_model(model: Model, episodes: Sequence[Episode]) -> Shift | None:
     start = np.zeros(scorer.state_size, np.float32)
     tracks = (EpisodeCursor(iter([_shifted(steps, by)]), start) for by in (0, 1, -1) for steps in runs)
     logged, *others = np.reshape([result["kl"][2:].mean() for result in run_batched(step, tracks)], (3, -1))
-    shifts: tuple[Shift, Shift] = ("next", "previous")
+    shifts: tuple[Timing, Timing] = ("next", "previous")
     for shift, kl in zip(shifts, others, strict=True):
         if kl.sum() < _KL_MARGIN * logged.sum() and np.mean(kl < logged) > 0.8:
             return shift

@@ -1,34 +1,73 @@
-"""Mistakes in a log that reading it does not reveal, and whether a model suits a log."""
+"""Mistakes in a log that reading it does not reveal. They stop a fit, and are warnings anywhere else."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from offmap_models.checks.actions import Shift, shift_by_model, shift_by_regression
+from offmap.errors import InputError
+from offmap.spaces import Spaces
+from offmap_models.checks.actions import shift_by_model, shift_by_regression
 from offmap_models.logs.episode import Episode
+from offmap_models.logs.options import Timing
 from offmap_models.storage.model_folder import Model
 
 logger = logging.getLogger(__name__)
-_SHIFTS: dict[Shift, str] = {
-    "next": "each row is explained far better by the action in the row before it. "
-    "If rows hold the action chosen after their observation, pass --action-timing next (tables and plain .npz); "
-    "otherwise the logger, or the actuator, is off by a step",
-    "previous": "each row is explained far better by the action one row later. "
-    "If rows hold the action that led to their observation, pass --action-timing previous (tables and plain .npz); "
-    "otherwise the logger is off by a step",
+_SHIFTED = "the actions look shifted by one row: each row is explained far better by the action"
+_EVIDENCE: dict[Timing, str] = {"next": "in the row before it", "previous": "one row later"}
+_REMEDIES: dict[Timing, str] = {
+    "next": "If rows hold the action chosen after their observation, pass --action-timing next; "
+    "if they hold the one that led to it, and the actuator acts late, pass --action-timing previous",
+    "previous": "If rows hold the action that led to their observation, pass --action-timing previous; "
+    "if they do hold the one chosen after it, pass --action-timing next",
 }
 
 
+def require_sound(episodes: Sequence[Episode], spaces: Spaces, model: Model | None = None) -> None:
+    """Refuses episodes on which a model with these `spaces` must not be trained, calibrated or adapted."""
+    for problem in _lossy_images(episodes, list(spaces.observations)):
+        raise InputError(problem)
+    for problem in _unscaled_actions(episodes, spaces):
+        raise InputError(problem)
+    for problem, needs_timing in _shifts(episodes, model):
+        if needs_timing:
+            raise InputError(problem)
+        logger.warning("%s", problem)
+
+
 def warn_about(episodes: Sequence[Episode], model: Model | None = None, keys: Sequence[str] = ()) -> None:
-    """Of lossy images and shifted actions. Only the model's keys, or the given ones, can be lossy."""
-    used = {*keys, *(model.spaces.observations if model else ())}
+    """Warns of what `require_sound` would refuse. Only the model's keys, or the given ones, can be lossy."""
+    problems = [
+        *_lossy_images(episodes, [*keys, *(model.spaces.observations if model else ())]),
+        *(_unscaled_actions(episodes, model.spaces) if model else ()),
+        *(problem for problem, _ in _shifts(episodes, model)),
+    ]
+    for problem in problems:
+        logger.warning("%s", problem)
+
+
+def _lossy_images(episodes: Sequence[Episode], keys: Sequence[str]) -> Iterator[str]:
     for episode in episodes:
-        if lossy := [key for key in episode.lossy if key in used or not used & {*episode.keys}]:
-            logger.warning(
-                '%s: "%s" is stored as JPEG, which is lossy, so it will not score like live frames, and a calibration '
-                "on it will not hold for them: record with jpeg_encoding=False",
-                episode.name,
-                lossy[0],
+        if lossy := [key for key in episode.lossy if key in keys or not {*keys} & {*episode.keys}]:
+            yield (
+                f'{episode.name}: "{lossy[0]}" is stored as JPEG, so it does not score like raw live frames: '
+                "record with jpeg_encoding=False, or pass --lossy-images if live frames are compressed alike"
             )
-            break
-    if shift := shift_by_regression(episodes) or (model and shift_by_model(model, episodes)):
-        logger.warning("the actions look shifted by one row: %s", _SHIFTS[shift])
+            return
+
+
+def _unscaled_actions(episodes: Sequence[Episode], spaces: Spaces) -> Iterator[str]:
+    if spaces.actions.kind == "continuous" and not spaces.actions.bounded:
+        for episode in [episode for episode in episodes if episode.unit_actions][:1]:
+            yield (
+                f"{episode.name}: Dreamer logs its actions scaled to -1..1, and the environment's limits are unknown: "
+                "state them, as in --action-limits=-2:2, or as -1:1 if the environment takes them unscaled"
+            )
+
+
+def _shifts(episodes: Sequence[Episode], model: Model | None) -> Iterator[tuple[str, bool]]:
+    """Each problem, and whether the other `--action-timing` would mend it while nobody has stated the timing."""
+    for timing, stated in dict.fromkeys((episode.timing, episode.timing_stated) for episode in episodes):
+        alike = [episode for episode in episodes if (episode.timing, episode.timing_stated) == (timing, stated)]
+        if shift := shift_by_regression(alike) or (model and shift_by_model(model, alike)):
+            needs_timing = not stated and shift != timing
+            remedy = _REMEDIES[shift] if needs_timing else "Unless the actuator lags, the logger is off by a step"
+            yield f"{alike[0].name}: {_SHIFTED} {_EVIDENCE[shift]}. {remedy}", needs_timing

@@ -1,5 +1,6 @@
 """A logged episode, whatever file it came from: row t holds x_t and the action that led to it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -11,11 +12,15 @@ import numpy as np
 from offmap.errors import InputError
 from offmap.protocol.episode_file import CLOCK, is_observation
 from offmap.spaces import Actions, Array, Key, Spaces, Steps
+from offmap_models.logs.options import Timing
 
 Rows: TypeAlias = dict[str, Array]
 """Consecutive rows of some of an episode's columns."""
 
 
+MOST_EPISODES = 200_000
+GAP_PERIODS = 1.5
+"""An interval of more than this many periods between two rows is a gap."""
 _PIECE_BYTES = 512 << 10
 # What logs call an observation that was a bare array.
 _BARE_NAMES = ("state", "image", "vector", "obs", "observation", "observations")
@@ -24,6 +29,11 @@ _BARE_NAMES = ("state", "image", "vector", "obs", "observation", "observations")
 def piece_rows(row_bytes: int) -> int:
     """How many rows to read at a time. Dozens of episodes are open at once."""
     return max(1, _PIECE_BYTES // max(1, row_bytes))
+
+
+def require_few_episodes(count: int) -> None:
+    if count > MOST_EPISODES:
+        raise InputError(f"there are more than {MOST_EPISODES:,} episodes, the most that offmap reads at once")
 
 
 @contextmanager
@@ -59,6 +69,10 @@ class Episode:
     `first_step` numbers an excerpt's first row, `lossy` lists the keys stored as JPEG, and `unit_actions`
     says that continuous actions are in -1..1, not in the environment's units. `rate` is in steps a second, and
     `declared` holds the kind and shape of the keys that need no guessing.
+
+    `timing` says which action the file's rows were taken to hold, and `timing_stated` that the format or the user
+    said so. `left_out` gives the reason for each column that was not taken. `missing_before` counts the steps that
+    were lost between the episode before and this one, where a gap divided them.
     """
 
     name: str
@@ -76,14 +90,34 @@ class Episode:
     unit_actions: bool = False
     rate: float | None = None
     declared: dict[str, Key] = field(default_factory=dict)
+    timing: Timing = "previous"
+    timing_stated: bool = False
+    left_out: dict[str, str] = field(default_factory=dict)
+    missing_before: int = 0
 
     @property
     def keys(self) -> list[str]:
-        return [name for name in self.columns if is_observation(name)]
+        """Sorted, so that a model does not depend on the order in which a library lists them."""
+        return sorted(filter(is_observation, self.columns))
 
     def delayed(self) -> "Episode":
         """For a log whose rows hold the action chosen next: each action moves down to the row that it led to."""
-        return replace(self, read=partial(_delayed, self.read))
+        return replace(self, read=partial(_delayed, self.read), timing="next")
+
+    def scaled(self, limits: Sequence[tuple[float, float]]) -> "Episode":
+        """For a log with `unit_actions`: the same episode in the environment's units, given its limits."""
+        width = math.prod(self.columns["action"].shape)
+        if len(limits) not in (1, width):
+            raise InputError(f"{self.name}: its actions have {width} values, but --action-limits has {len(limits)}")
+        low, high = zip(*(list(limits) * width)[:width], strict=True)
+        actions = Actions("continuous", low, high)
+
+        def read(names: Sequence[str]) -> Iterator[Rows]:
+            for rows in self.read(names):
+                yield rows | {"action": _from_unit(rows["action"], actions)} if "action" in rows else rows
+
+        columns = self.columns | {"action": Column((width,), np.dtype(float))}
+        return replace(self, columns=columns, read=read, actions=actions, unit_actions=False)
 
     def head(self, rows: int) -> "Episode":
         return replace(self, rows=min(rows, self.rows), read=partial(_head, self.read, rows))

@@ -1,72 +1,98 @@
-"""Finding episodes in files and folders, whatever wrote them."""
+"""The table of log formats, and the search for episodes in files and folders."""
 
 import logging
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from pkgutil import resolve_name
 
 from offmap.errors import InputError
 from offmap.spaces import Spaces
-from offmap_models.logs.archive import Archive
-from offmap_models.logs.dreamer_replay import is_chunk, read_chunks
-from offmap_models.logs.episode import Episode
-from offmap_models.logs.layout import LogLayout
-from offmap_models.logs.minari import is_dataset, read_minari
-from offmap_models.logs.npz import read_npz
-from offmap_models.logs.tables.files import is_table
-from offmap_models.logs.tables.reader import read_tables
+from offmap_models.logs.episode import Episode, require_few_episodes
+from offmap_models.logs.options import ReadOptions
 
 logger = logging.getLogger(__name__)
-_FORMATS = ".npz, .csv, .tsv, .parquet or .jsonl files, or Minari datasets"
+
+FORMATS: tuple[str, ...] = (
+    "offmap_models.logs.npz.reader:FORMAT",
+    "offmap_models.logs.minari:FORMAT",
+    "offmap_models.logs.tables.reader:FORMAT",
+)
+"""The first format that claims a path reads it."""
+
+
+@dataclass(frozen=True)
+class LogFormat:
+    """`claims` is asked about a folder before its files are listed, and `read` is given all that it claimed.
+
+    `extra` installs what `read` imports. Files of an `incidental` format are often no logs, such as a training
+    run's tables of metrics, and are left out of a folder that holds other logs.
+    """
+
+    name: str
+    extra: str | None
+    claims: Callable[[Path], bool]
+    read: Callable[[Sequence[Path], ReadOptions], Iterable[Episode]]
+    incidental: bool = False
 
 
 def find_episodes(
-    paths: Iterable[Path], layout: LogLayout | None = None, spaces: Spaces | None = None
+    paths: Iterable[Path], options: ReadOptions | None = None, spaces: Spaces | None = None
 ) -> list[Episode]:
-    """Every episode under `paths`, once each, by format and file name. `spaces` picks a table's columns."""
-    layout = layout or LogLayout()
-    found: dict[str, list[Path]] = defaultdict(list)
-    for source in {source.resolve(): source for path in paths for source in _sources(path)}.values():
-        found["minari" if source.is_dir() else "table" if is_table(source) else "npz"].append(source)
-    archives = [Archive(path) for path in found["npz"]]
-    episodes = [
-        *read_npz([archive for archive in archives if not is_chunk(archive)], layout),
-        *read_chunks(filter(is_chunk, archives)),
-        *(episode for folder in found["minari"] for episode in read_minari(folder)),
-        *(read_tables(found["table"], layout, spaces) if found["table"] else ()),
-    ]
-    if found["minari"] and not episodes:
-        raise InputError(f"{found['minari'][0]} holds no episodes")
+    """Every episode under `paths`, once each, by format and file name. `spaces` are the model's, if there is one."""
+    options = options or ReadOptions()
+    options = replace(options, spaces=spaces or options.spaces)
+    formats: list[LogFormat] = [resolve_name(row) for row in FORMATS]
+    claimed: dict[LogFormat, dict[Path, Path]] = defaultdict(dict)
+    for path in paths:
+        for source, log_format in _sources(path, formats):
+            claimed[log_format].setdefault(source.resolve(), source)
+    episodes: list[Episode] = []
+    for log_format in filter(claimed.__contains__, formats):
+        for episode in _read(log_format, list(claimed[log_format].values()), options):
+            episodes.append(episode)
+            require_few_episodes(len(episodes))
+    if claimed and not episodes:
+        source = next(source for sources in claimed.values() for source in sources.values())
+        raise InputError(f"{source} holds no episodes{' that can be read' if options.on_damage else ''}")
     return episodes
 
 
-def _sources(path: Path) -> list[Path]:
+def _read(log_format: LogFormat, paths: list[Path], options: ReadOptions) -> Iterator[Episode]:
+    try:
+        yield from log_format.read(paths, options)
+    except ModuleNotFoundError as error:
+        if (extra := log_format.extra) is None:
+            raise
+        remedy = f"install offmap's `{extra}` extra (pip install '.[{extra}]')"
+        raise InputError(f"{paths[0]}: this needs {(error.name or '').partition('.')[0]}: {remedy}") from error
+
+
+def _sources(path: Path, formats: list[LogFormat]) -> list[tuple[Path, LogFormat]]:
     if not path.exists():
         raise InputError(f"{path} does not exist")
-    if not path.is_dir():
-        if is_dataset(path.parent) and path.name in ("main_data.hdf5", "metadata.json"):
-            return [path.parent]
-        if not is_table(path) and path.suffix.lower() not in (".npz", ""):
-            raise InputError(f"{path} is no log that offmap reads ({_FORMATS})")
-        return [path]
-    if not (sources := sorted(_walk(path))):
-        raise InputError(f"{path} holds no episodes ({_FORMATS})")
-    # A training run's folder also holds tables of metrics.
-    others = [source for source in sources if not is_table(source)]
-    if others and (tables := [source for source in sources if is_table(source)]):
-        logger.warning(
-            "left out %d tables beside other logs, such as %s: name them to read them", len(tables), tables[0]
-        )
-    return others or sources
+    if not (sources := sorted(_walk(path, formats), key=lambda source: source[0])):
+        what = "holds no episodes" if path.is_dir() else "is no log that offmap reads"
+        raise InputError(f"{path} {what} ({'; '.join(log_format.name for log_format in formats)})")
+    logs = [(source, log_format) for source, log_format in sources if not log_format.incidental]
+    if logs and (others := [source for source, log_format in sources if log_format.incidental]):
+        message = "left out %d tables beside other logs, such as %s: name them to read them"
+        logger.warning(message, len(others), others[0])
+    return logs or sources
 
 
-def _walk(root: Path) -> Iterator[Path]:
+def _walk(root: Path, formats: list[LogFormat]) -> Iterator[tuple[Path, LogFormat]]:
+    def claim(path: Path) -> list[tuple[Path, LogFormat]]:
+        return next(([(path, log_format)] for log_format in formats if log_format.claims(path)), [])
+
+    if not root.is_dir():
+        yield from claim(root)
     for place, folders, files in os.walk(root):
-        if is_dataset(folder := Path(place)):
+        if whole := claim(Path(place)):
             folders.clear()
-            yield folder
+            yield from whole
         else:
             folders[:] = [name for name in folders if not name.startswith(".")]
-            visible = (folder / name for name in files if not name.startswith("."))
-            yield from (file for file in visible if file.suffix.lower() == ".npz" or is_table(file))
+            yield from (found for name in files if not name.startswith(".") for found in claim(Path(place, name)))

@@ -14,6 +14,8 @@ from offmap.errors import InputError
 from offmap.protocol.episode_file import bare_key, is_observation
 from offmap.spaces import Actions, Array
 from offmap_models.logs.episode import Column, Episode, Rows, piece_rows
+from offmap_models.logs.formats import LogFormat
+from offmap_models.logs.options import ReadOptions
 from offmap_models.logs.temp_arrays import TempArrays
 
 if TYPE_CHECKING:
@@ -23,13 +25,26 @@ _Place = tuple[Any, ...]
 """The keys and indices that lead to one part of a nested observation."""
 
 
-def is_dataset(folder: Path) -> bool:
+def _claims(path: Path) -> bool:
+    return _is_dataset(path.parent if path.name in ("main_data.hdf5", "metadata.json") else path)
+
+
+def _read_all(paths: Sequence[Path], options: ReadOptions) -> Iterator[Episode]:
+    for folder in dict.fromkeys(path if path.is_dir() else path.parent for path in paths):
+        with options.reading(folder):
+            yield from _episodes(folder, options)
+
+
+FORMAT = LogFormat("Minari datasets", "formats", _claims, _read_all)
+
+
+def _is_dataset(folder: Path) -> bool:
     """Whether this is a dataset's `data` folder."""
     contents = ("main_data.hdf5", "0/metadata.json")
     return (folder / "metadata.json").is_file() and any((folder / name).is_file() for name in contents)
 
 
-def read_minari(folder: Path) -> list[Episode]:
+def _episodes(folder: Path, options: ReadOptions) -> list[Episode]:
     from minari.dataset.minari_storage import MinariStorage, is_image_space
 
     with _blamed(folder):
@@ -57,7 +72,9 @@ def read_minari(folder: Path) -> list[Episode]:
             read=partial(_read, storage, places, index, rows),
             actions=actions,
             classes=classes,
-            lossy=lossy,
+            lossy=() if options.lossy_images else lossy,
+            timing="next",
+            timing_stated=True,
         )
         for index, (entry, rows) in enumerate(zip(listed, lengths, strict=True))
     ]

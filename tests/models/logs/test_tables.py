@@ -14,7 +14,7 @@ from offmap.errors import InputError
 from offmap.spaces import Actions, Key, Spaces
 from offmap_models.loading.open_model import open_model
 from offmap_models.logs.formats import find_episodes
-from offmap_models.logs.layout import LogLayout
+from offmap_models.logs.options import ReadOptions
 from offmap_models.logs.tables import files
 from offmap_models.worlds import families
 from tests.toy import TINY
@@ -34,7 +34,7 @@ RECORDS = [dict(zip(CELLS[0], map(json.loads, cells), strict=True)) for cells in
 
 
 def read(path, spaces=SPACES, **layout):
-    episodes = find_episodes([path], LogLayout(**layout), spaces)
+    episodes = find_episodes([path], ReadOptions(**layout), spaces)
     steps = [np.concatenate(list(episode.valid_steps(spaces))) for episode in episodes]
     return [(each["observation"]["state"].tolist(), each["action"][:, 0].tolist()) for each in steps]
 

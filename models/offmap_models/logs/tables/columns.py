@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from offmap.errors import InputError
 from offmap.protocol.episode_file import is_observation
 from offmap.spaces import Key, Spaces
-from offmap_models.logs.layout import LogLayout
+from offmap_models.logs.options import ReadOptions
 from offmap_models.logs.tables.files import Batch, is_blank
 from offmap_models.logs.tables.numbers import is_list, looks_numeric
 
@@ -70,29 +70,29 @@ class Expected:
         return cls({name: key.names for name, key in keys.items()}, spaces.actions.names if spaces else None)
 
 
-def action_columns(names: Sequence[str], layout: LogLayout, expected: Expected) -> list[str]:
-    if layout.action_columns:
+def action_columns(names: Sequence[str], options: ReadOptions, expected: Expected) -> list[str]:
+    if options.action_columns:
         return _in_order(
-            [name for each in layout.action_columns for name in _named(names, each)], expected.action_names
+            [name for each in options.action_columns for name in _named(names, each)], expected.action_names
         )
     if found := _all_of(names, expected.action_names):
         return found
     return _matching(names, _WHOLE_ACTION)[:1] or _numbered(_matching(names, _ACTION))
 
 
-def choose_roles(sample: Batch, layout: LogLayout, expected: Expected) -> Roles:
+def choose_roles(sample: Batch, options: ReadOptions, expected: Expected) -> Roles:
     names = list(sample.cells)
     if twice := [name for index, name in enumerate(names) if plain(name) in map(plain, names[:index])]:
         raise InputError(f'two columns are named "{twice[0]}", but for case or spacing')
-    _flagged(names, layout.action_columns)
-    if not (actions := action_columns(names, layout, expected)):
+    _flagged(names, options.action_columns)
+    if not (actions := action_columns(names, options, expected)):
         raise InputError(f"it has no action column ({_listing(names)}): use --action-columns")
     lists = {name for name in names if any(map(is_list, sample.cells[name]))}
-    ids, h = _flagged(names, layout.episode_columns), _numbered(_matching(names, _H))
+    ids, h = _flagged(names, options.episode_columns), _numbered(_matching(names, _H))
     h = h if len(h) >= _FEWEST_H_COLUMNS else [name for name in h if plain(name) == "h" and name in lists]
     free = [name for name in names if name not in {*actions, *ids, *h} and not _has_role(name)]
     numeric = [name for name in free if looks_numeric(sample.cells[name])]
-    if flagged := _flagged(names, layout.observation_columns):
+    if flagged := _flagged(names, options.observation_columns):
         keys = _keys_among([name for name in flagged if name not in actions], lists, expected, strict=False)
     else:
         keys = _keys_by_name(names, expected) or _keys_among(numeric, lists, expected, strict=True)

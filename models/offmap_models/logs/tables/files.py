@@ -38,7 +38,7 @@ class Batch(NamedTuple):
 
 
 def is_table(path: Path) -> bool:
-    return path.suffix.lower() in _KINDS
+    return path.suffix.lower() in _KINDS and not path.is_dir()
 
 
 def connect() -> "DuckDBPyConnection":

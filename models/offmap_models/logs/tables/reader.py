@@ -5,7 +5,7 @@ import logging
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -16,10 +16,11 @@ import numpy as np
 from offmap.errors import InputError
 from offmap.spaces import Array, Spaces
 from offmap_models.logs.episode import Column, Episode, Rows, blamed
-from offmap_models.logs.layout import LogLayout
+from offmap_models.logs.formats import LogFormat
+from offmap_models.logs.options import ReadOptions
 from offmap_models.logs.tables.boundaries import Boundaries
 from offmap_models.logs.tables.columns import Expected, Roles, action_columns, choose_roles, column_numbers
-from offmap_models.logs.tables.files import Batch, batches, connect
+from offmap_models.logs.tables.files import Batch, batches, connect, is_table
 from offmap_models.logs.tables.numbers import Numbers
 from offmap_models.logs.temp_arrays import TempArrays, Ticket
 
@@ -39,28 +40,32 @@ class _Parked:
         return sum(ticket.shape[0] for ticket in self.tickets)
 
 
-def read_tables(paths: Sequence[Path], layout: LogLayout, spaces: Spaces | None) -> list[Episode]:
+def _read_tables(paths: Sequence[Path], options: ReadOptions) -> list[Episode]:
     """Each file is parsed once, into a spool. Without a model, the first file fixes the columns and their order."""
     episodes: list[Episode] = []
+    spaces = options.spaces
     expected, spool = Expected.by(spaces), TempArrays()
     with connect() as connection:
         for path in paths:
-            with blamed(path):
-                episodes += _aligned(_read_table(connection, path, layout, expected, spool), layout)
-            if not expected.keys:
+            with options.reading(path), blamed(path):
+                episodes += _aligned(_read_table(connection, path, options, expected, spool), options)
+            if episodes and not expected.keys:
                 first = episodes[0]
                 expected = Expected({key: first.feature_names.get(key) for key in first.keys}, first.action_names)
     if spaces:
-        _warn_of_guessed_orders(episodes, layout, spaces)
+        _warn_of_guessed_orders(episodes, options, spaces)
     return episodes
 
 
-def _warn_of_guessed_orders(episodes: list[Episode], layout: LogLayout, spaces: Spaces) -> None:
+FORMAT = LogFormat(".csv, .tsv, .parquet or .jsonl tables", "formats", is_table, _read_tables, incidental=True)
+
+
+def _warn_of_guessed_orders(episodes: list[Episode], options: ReadOptions, spaces: Spaces) -> None:
     """A model that was not trained on a table has no names to match columns by."""
     orders = list[tuple[str, tuple[str, ...]]]()
-    if not layout.observation_columns and not any(key.names for key in spaces.observations.values()):
+    if not options.observation_columns and not any(key.names for key in spaces.observations.values()):
         orders += [("observation", names) for episode in episodes for names in episode.feature_names.values()]
-    if not layout.action_columns and not spaces.actions.names:
+    if not options.action_columns and not spaces.actions.names:
         orders += [("action", episode.action_names or ()) for episode in episodes]
     for part, names in dict.fromkeys(orders):
         if len(names) > 1 and not column_numbers(names):
@@ -68,20 +73,21 @@ def _warn_of_guessed_orders(episodes: list[Episode], layout: LogLayout, spaces: 
             logger.warning(message, part, ", ".join(names), f"if that is not the model's, use --{part}-columns")
 
 
-def _aligned(episodes: list[Episode], layout: LogLayout) -> list[Episode]:
+def _aligned(episodes: list[Episode], options: ReadOptions) -> list[Episode]:
     """Episodes that all begin without an action can only hold the previous one."""
     openings = (next(episode.read(["action"]))["action"][0] for episode in episodes)
-    timing = layout.action_timing or ("previous" if all(np.isnan(action).all() for action in openings) else "next")
+    timing = options.action_timing or ("previous" if all(np.isnan(action).all() for action in openings) else "next")
+    episodes = [replace(episode, timing_stated=bool(options.action_timing)) for episode in episodes]
     return episodes if timing == "previous" else [episode.delayed() for episode in episodes]
 
 
 def _read_table(
-    connection: "DuckDBPyConnection", path: Path, layout: LogLayout, expected: Expected, spool: TempArrays
+    connection: "DuckDBPyConnection", path: Path, options: ReadOptions, expected: Expected, spool: TempArrays
 ) -> list[Episode]:
-    stream = batches(connection, path, lambda names: bool(action_columns(names, layout, expected)))
+    stream = batches(connection, path, lambda names: bool(action_columns(names, options, expected)))
     if (sample := next(stream, None)) is None:
         raise InputError("it has no rows")
-    roles, numbers = choose_roles(sample, layout, expected), Numbers(sample)
+    roles, numbers = choose_roles(sample, options, expected), Numbers(sample)
     if roles.text_columns:
         logger.warning("%s: left out, as they hold no numbers: %s", path, ", ".join(map(repr, roles.text_columns)))
     boundaries = Boundaries(roles.markers, numbers, sample)

@@ -2,19 +2,23 @@
 
 import logging
 import re
+import zipfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import msgspec
 
 from offmap.errors import InputError
 from offmap.protocol.episode_file import FORMAT_VERSION, METADATA_ARRAY, VERSION_ARRAY
 from offmap.spaces import Actions
-from offmap_models.logs.archive import Archive
 from offmap_models.logs.episode import Episode, Resume
-from offmap_models.logs.layout import LogLayout
-from offmap_models.logs.spans import Span, episode_of, spans_of
+from offmap_models.logs.formats import LogFormat
+from offmap_models.logs.npz.archive import Archive
+from offmap_models.logs.npz.dreamer_replay import is_chunk, read_chunks
+from offmap_models.logs.npz.spans import Span, episode_of, spans_of
+from offmap_models.logs.options import ReadOptions
 
 logger = logging.getLogger(__name__)
 # As DreamerV2 and NM512/dreamerv3-torch name their episodes: time, id and length.
@@ -32,13 +36,39 @@ class _Metadata:
     judge: str | None = None
 
 
-def read_npz(archives: Iterable[Archive], layout: LogLayout) -> list[Episode]:
+def _claims(path: Path) -> bool:
+    return path.is_file() and (path.suffix.lower() == ".npz" or (not path.suffix and _holds_actions(path)))
+
+
+def _holds_actions(path: Path) -> bool:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return "action.npy" in archive.namelist()
+    except (zipfile.BadZipFile, OSError):
+        return False
+
+
+def _read(paths: Sequence[Path], options: ReadOptions) -> list[Episode]:
+    archives = []
+    for path in paths:
+        with options.reading(path):
+            archives.append(Archive(path))
+    files = [archive for archive in archives if not is_chunk(archive)]
+    episodes = [*_read_files(files, options), *read_chunks(filter(is_chunk, archives))]
+    limits = options.action_limits
+    return [episode.scaled(limits) if limits and episode.unit_actions else episode for episode in episodes]
+
+
+FORMAT = LogFormat(".npz files", None, _claims, _read)
+
+
+def _read_files(archives: Iterable[Archive], options: ReadOptions) -> list[Episode]:
     """One file may hold several episodes, marked by `is_first`, or one chunk of a recorder's long episode."""
     groups: dict[object, list[tuple[Archive, _Metadata]]] = defaultdict(list)
     for archive in archives:
         metadata = _metadata(archive)
         groups[(archive.path.parent, metadata.episode or archive.path.name)].append((archive, metadata))
-    return [episode for chunks in groups.values() for episode in _episodes(chunks, layout)]
+    return [episode for chunks in groups.values() for episode in _episodes(chunks, options)]
 
 
 def _metadata(archive: Archive) -> _Metadata:
@@ -57,7 +87,7 @@ def _metadata(archive: Archive) -> _Metadata:
         raise InputError(f"{archive.path} has damaged metadata: {error}") from error
 
 
-def _episodes(chunks: list[tuple[Archive, _Metadata]], layout: LogLayout) -> Iterator[Episode]:
+def _episodes(chunks: list[tuple[Archive, _Metadata]], options: ReadOptions) -> Iterator[Episode]:
     runs: list[tuple[list[Span], _Metadata]] = []
     expected = None
     for archive, metadata in sorted(chunks, key=lambda chunk: chunk[1].chunk):
@@ -70,18 +100,20 @@ def _episodes(chunks: list[tuple[Archive, _Metadata]], layout: LogLayout) -> Ite
             runs.append(([head], metadata))
         runs += [([span], metadata) for span in rest]
         expected = metadata.chunk + 1
-    return (_episode(spans, metadata, layout) for spans, metadata in runs)
+    return (_episode(spans, metadata, options) for spans, metadata in runs)
 
 
-def _episode(spans: list[Span], metadata: _Metadata, layout: LogLayout) -> Episode:
+def _episode(spans: list[Span], metadata: _Metadata, options: ReadOptions) -> Episode:
     archive, start, _ = spans[0]
     episode = episode_of(spans)
     if VERSION_ARRAY not in archive.headers:
         episode = replace(episode, unit_actions=bool(_DREAMER_NAME.fullmatch(archive.path.stem)))
-        return episode.delayed() if layout.action_timing == "next" else episode
+        episode = replace(episode, timing_stated=episode.unit_actions or bool(options.action_timing))
+        return episode.delayed() if options.action_timing == "next" else episode
     resumes = start == 0 and metadata.first_row and metadata.judge and "offmap_state" in archive.headers
     return replace(
         episode,
+        timing_stated=True,
         actions=metadata.actions,
         classes=metadata.classes,
         resume=Resume(metadata.first_row, archive.array("offmap_state"), str(metadata.judge)) if resumes else None,

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from offmap.errors import InputError
-from offmap_models.logs.archive import Archive
 from offmap_models.logs.episode import Column, Episode, Rows
+from offmap_models.logs.npz.archive import Archive
 
 
 class Span(NamedTuple):

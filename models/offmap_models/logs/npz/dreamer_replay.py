@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from offmap_models.logs.archive import Archive
 from offmap_models.logs.episode import Episode
-from offmap_models.logs.spans import Span, episode_of, spans_of
+from offmap_models.logs.npz.archive import Archive
+from offmap_models.logs.npz.spans import Span, episode_of, spans_of
 
 _NAME = re.compile(r"[^-]+-(?P<id>\w+)-(?P<successor>\w+)-(?P<rows>\d+)")
 # Training overwrites the stored states, so they are not the h that the agent acted on.
@@ -65,4 +65,4 @@ def _stitch(chain: list[Archive]) -> list[list[Span]]:
 def _episode(spans: list[Span]) -> Episode:
     episode = episode_of(spans)
     columns = {name: column for name, column in episode.columns.items() if not _AGENT_ARRAYS.fullmatch(name)}
-    return replace(episode, columns=columns, unit_actions=True).delayed()
+    return replace(episode, columns=columns, unit_actions=True, timing_stated=True).delayed()

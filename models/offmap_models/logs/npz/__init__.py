@@ -1,0 +1,1 @@
+"""Episodes in `.npz` files: offmap's own, Dreamer's, and plain arrays."""

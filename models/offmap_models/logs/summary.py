@@ -1,0 +1,78 @@
+"""What was taken from a log and what was left out, and where it has gaps, as lines for people."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from offmap.protocol.episode_file import CLOCK
+from offmap.spaces import Spaces, shape_text
+from offmap_models.logs.episode import GAP_PERIODS, Episode
+
+_MOST_NAMES = 40
+_MOST_GAP_LINES = 10
+
+
+class Gap(NamedTuple):
+    """`missing` steps were lost just before `row`. `seconds` is None where the log only counts its steps."""
+
+    row: int
+    seconds: float | None
+    missing: int
+
+
+def column_lines(episodes: Sequence[Episode], spaces: Spaces | None = None) -> Iterator[str]:
+    """What a model with these `spaces` takes from the episodes. Without them, only the clock and what is left out."""
+    first = episodes[0]
+    if spaces:
+        for name, key in spaces.observations.items():
+            yield _inert(f"observation {name}: {key.kind}, {shape_text(key.shape)}{_in_brackets(key.names)}")
+        yield _inert(f"action: {spaces.actions}{_in_brackets(spaces.actions.names)}")
+    if first.rate:
+        yield f"rate: {first.rate:.4g} Hz"
+    reasons: dict[str, dict[str, None]] = defaultdict(dict)
+    for episode in episodes:
+        unused = [key for key in episode.keys if key not in spaces.observations] if spaces else []
+        for name, reason in (episode.left_out | dict.fromkeys(unused, "not chosen")).items():
+            reasons[reason][name] = None
+    for reason, names in reasons.items():
+        yield _inert(f"left out ({reason}): {_listed(names)}")
+
+
+def gaps(episode: Episode) -> list[Gap]:
+    found = [Gap(0, None, episode.missing_before)] if episode.missing_before else []
+    if CLOCK not in episode.columns or not episode.rate:
+        return found
+    start, before = 0, math.nan
+    for rows in episode.read([CLOCK]):
+        intervals = np.diff(rows[CLOCK].ravel(), prepend=before)
+        for row in np.flatnonzero(np.isfinite(intervals) & (intervals * episode.rate > GAP_PERIODS)).tolist():
+            found.append(Gap(start + row, float(intervals[row]), round(intervals[row] * episode.rate) - 1))
+        start, before = start + len(intervals), rows[CLOCK].flat[-1]
+    return found
+
+
+def gap_lines(episodes: Sequence[Episode]) -> Iterator[str]:
+    found = [(episode, gap) for episode in episodes for gap in gaps(episode)]
+    for episode, gap in found[:_MOST_GAP_LINES]:
+        length = "" if gap.seconds is None else f" of {gap.seconds:.3g} s"
+        yield _inert(f"gap{length} before row {gap.row} of {episode.name}: {gap.missing:,} steps are missing")
+    if len(found) > _MOST_GAP_LINES:
+        yield f"and {len(found) - _MOST_GAP_LINES:,} more gaps"
+
+
+def _listed(names: Iterable[str]) -> str:
+    names = list(names)
+    more = f", and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
+
+
+def _in_brackets(names: Sequence[str] | None) -> str:
+    return f" ({_listed(names)})" if names else ""
+
+
+def _inert(line: str) -> str:
+    """Names come from files, and must not steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
