@@ -23,7 +23,7 @@ GAP_PERIODS = 1.5
 """An interval of more than this many periods between two rows is a gap."""
 _PIECE_BYTES = 512 << 10
 # What logs call an observation that was a bare array.
-_BARE_NAMES = ("state", "image", "vector", "obs", "observation", "observations")
+_BARE_NAMES = ("state", "states", "vector", "obs", "observation", "observations", "image", "images", "pixels", "rgb")
 
 
 def piece_rows(row_bytes: int) -> int:
