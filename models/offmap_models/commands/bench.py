@@ -78,7 +78,7 @@ def novelty(
     from offmap_models.lab.benchmark.report import write_report
     from offmap_models.lab.benchmark.run import Plan, run
     from offmap_models.lab.benchmark.suites import PAPER_SUITES, suite_for
-    from offmap_models.training.loop import Effort
+    from offmap_models.training.effort import Effort
 
     if model and len(env_names) != 1:
         raise InputError("--model is a model of one environment: name that ENV")

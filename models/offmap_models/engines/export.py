@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import torch
 
+from offmap.spaces import Array
 from offmap_models.engines.eager import EagerEngine
 from offmap_models.engines.onnx import LAYOUT_PROPERTY, OnnxEngine
 from offmap_models.engines.tiles import TileGraph, takes_tiles
@@ -67,16 +68,19 @@ def _expand_elu(graph: onnx.GraphProto) -> None:
 def _check(graph: ScoringGraph, fused: OnnxEngine) -> None:
     """A trace freezes Python's branches and sizes, so compare it on other values and another batch size."""
     eager = EagerEngine(graph, torch.device("cpu"))
-    rng = np.random.default_rng(0)
+    rng, compared = np.random.default_rng(0), ["next_state", "scores", *graph.layout.extras]
     inputs = {name: tensor.numpy() for name, tensor in graph.example(5).items()}
     for _ in range(2):
         for name, array in inputs.items():
             if name.startswith("observation") and array.ndim > 1:
                 array[...] = rng.integers(0, 256, array.shape) if array.dtype == np.uint8 else rng.random(array.shape)
-        state, scores = eager.run(["next_state", "scores"], inputs)
-        fused_state, fused_scores = fused.run(["next_state", "scores"], inputs)
-        same = np.all(np.isclose(np.c_[fused_state, fused_scores], np.c_[state, scores], 1e-2, 1e-2), axis=1)
+        expected, found = eager.run(compared, inputs), fused.run(compared, inputs)
+        same = np.isclose(_side_by_side(found), _side_by_side(expected), 1e-2, 1e-2).all(1)
         # Rounding may flip a near-tie between two classes in a row or two, but not in most.
         if same.mean() < 0.5:
             raise ValueError("the traced graph disagrees with PyTorch")
-        inputs |= {"state": state, "first": np.zeros(len(state), bool)}
+        inputs |= {"state": expected[0], "first": np.zeros(len(same), bool)}
+
+
+def _side_by_side(outputs: list[Array]) -> Array:
+    return np.concatenate([output.reshape(len(output), -1) for output in outputs], 1)

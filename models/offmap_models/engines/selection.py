@@ -1,41 +1,43 @@
-"""Choosing an engine for a model, and keeping exported graphs between runs."""
+"""Choosing the engine that runs a model."""
 
-import hashlib
 import logging
-import os
-from contextlib import suppress
-from functools import cache
-from pathlib import Path
 
-from platformdirs import user_cache_path
-
-from offmap.files import write_atomically
-from offmap_models.engines.onnx import OnnxEngine
+from offmap.errors import InputError
+from offmap_models.engines.cache import CachedGraph
+from offmap_models.engines.no_network import NoNetworkEngine
 from offmap_models.scores.graph_io import Engine
 from offmap_models.storage.model_folder import Model
 
 logger = logging.getLogger(__name__)
-_GRAPHS_KEPT = 32
 
 
 def open_engine(
     model: Model, h_size: int, device: str = "cpu", *, fused: bool = True, threads: int | None = None
 ) -> Engine:
-    """ONNX Runtime on a CPU, CUDA graphs on a GPU, and plain PyTorch where neither can be had."""
-    cached = _cache_folder() / f"{model.digest[:24]}-{h_size}-{_code_digest()}.onnx"
-    if fused and device == "cpu" and cached.exists():
+    """ONNX Runtime on a CPU, CUDA graphs on a GPU, and plain PyTorch where neither works."""
+    if not model.has_network:
+        return NoNetworkEngine(model.spaces.actions)
+
+    from offmap_models.engines.onnx import OnnxEngine
+
+    # A plug-in is traced at every start, because changes to its code or its imports cannot be detected.
+    cached = CachedGraph(model.digest, h_size) if model.plugin is None else None
+    if fused and device == "cpu" and cached and (exported := cached.read()):
         try:
-            return OnnxEngine(cached.read_bytes(), threads)
+            return OnnxEngine(exported, threads)
         except Exception:
-            logger.warning("the cached graph %s is damaged, and is made again", cached)
+            logger.warning("ONNX Runtime cannot load the cached graph of %s, so it is made again", model.name)
 
     from offmap_models.engines.cuda import CudaEngine
     from offmap_models.engines.eager import EagerEngine, torch_device
     from offmap_models.engines.export import export
     from offmap_models.scores.graph import ScoringGraph
 
-    place = torch_device(device)
-    graph = ScoringGraph(model.load(), h_size)
+    place, world = torch_device(device), model.load()
+    try:
+        graph = ScoringGraph(world, h_size)
+    except (RuntimeError, LookupError) as error:
+        raise InputError(f"model {model.name} fails on its first step: {_first_line(error)}") from error
     if not fused or place.type not in ("cpu", "cuda"):
         return EagerEngine(graph, place)
     try:
@@ -43,33 +45,12 @@ def open_engine(
             return CudaEngine(graph, place)
         exported = export(graph)
     except Exception as error:
-        cause = str(error).partition("\n")[0]
-        logger.warning("model %s cannot be fused (%.160s), so plain PyTorch scores it", model.name, cause)
+        logger.warning("model %s cannot be fused (%s), so plain PyTorch scores it", model.name, _first_line(error))
         return EagerEngine(graph, place)
-    # Nothing tells when a plug-in's code, or what it imports, has changed: it is traced at every start.
-    if model.plugin is None:
-        _keep(cached, exported)
+    if cached:
+        cached.write(exported)
     return OnnxEngine(exported, threads)
 
 
-def _cache_folder() -> Path:
-    return Path(os.environ.get("OFFMAP_CACHE") or user_cache_path("offmap")) / "graphs"
-
-
-@cache
-def _code_digest() -> str:
-    """A graph is stale once the code that it was traced from has changed."""
-    package = Path(__file__).parent.parent
-    sources = sorted(
-        path for folder in ("networks", "worlds", "scores", "engines") for path in (package / folder).rglob("*.py")
-    )
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
-
-
-def _keep(path: Path, exported: bytes) -> None:
-    # A read-only home costs only the next start's export.
-    with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, exported)
-        for old in sorted(path.parent.glob("*.onnx"), key=os.path.getmtime)[:-_GRAPHS_KEPT]:
-            old.unlink()
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0][:160]

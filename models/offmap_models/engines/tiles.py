@@ -21,7 +21,8 @@ _ACROSS = TILE // PATCH_SIDE
 def takes_tiles(graph: ScoringGraph) -> bool:
     keys = graph.world.spaces.observations.values()
     tiled = all(key.kind == "image" and key.shape[0] % TILE == key.shape[1] % TILE == 0 for key in keys)
-    return tiled and isinstance(graph.world, RSSM) and graph.world.config.images == "patch"
+    # A subclass may override `step`, which `TileGraph` does not call.
+    return tiled and type(graph.world) is RSSM and graph.world.config.images == "patch"
 
 
 class _Image(nn.Module):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from offmap.errors import InputError
 from offmap.spaces import Key, Spaces, shape_text
+from offmap_models.scores.graph import ScoringGraph, built_in_scores
 from offmap_models.worlds.encoding import InputEncoder
 from offmap_models.worlds.interface import Prediction, WorldModel
 
@@ -18,7 +19,6 @@ _BATCH = 5
 _ROWS = 4
 _LONG_RUN = 256
 _LATENTS = ("post", "prior", "post_0", "prior_0")
-_OWN_SCORES = ("kl", "kl_bound", "pp_mare", "cusum")
 
 
 class NonConformant(InputError):
@@ -134,10 +134,13 @@ def _call(world: WorldModel, state: Tensor, inputs: _Inputs, h: Tensor | None, r
     outputs = {"state": _shaped("the next state", following, state.shape)}
     outputs |= _latents(prediction, len(state)) | _pictures(prediction, inputs.observation)
     for name, score in prediction.scores.items():
-        if name in _OWN_SCORES:
-            raise NonConformant("shapes", f'the name of the score "{name}" is taken')
+        if name in built_in_scores(world.spaces):
+            raise NonConformant("shapes", f'the name of the score "{name}" is taken by a built-in score')
         outputs[f'scores["{name}"]'] = _shaped(f'scores["{name}"]', score, (len(state),))
-    if not (prediction.scores or prediction.expected or {"post", "prior"} <= outputs.keys()):
+    for name, extra in prediction.extras.items():
+        shape = (len(state), *getattr(extra, "shape", ())[1:])
+        outputs[f'extras["{name}"]'] = _shaped(f'extras["{name}"]', extra, shape)
+    if not (prediction.scores or prediction.expected or prediction.extras or {"post", "prior"} <= outputs.keys()):
         raise NonConformant("shapes", "the prediction needs post and prior, or expected, or scores")
     return outputs
 
@@ -245,7 +248,6 @@ def _check_bounded_state(world: WorldModel) -> None:
 
 def _check_export(world: WorldModel) -> None:
     from offmap_models.engines.export import export
-    from offmap_models.scores.graph import ScoringGraph
 
     for h_size in {0, world.h_size}:
         with _blamed("export", "tracing it to ONNX"):

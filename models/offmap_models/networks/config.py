@@ -1,11 +1,17 @@
-"""The sizes of an RSSM. Stored in `model.json`, so a new field needs a default that keeps old models as they were."""
+"""Model configs. They are stored in `model.json`, so a new field needs a default that leaves old models unchanged."""
 
-from typing import Literal
+from typing import Annotated, Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
+MOST_LAYERS = 256
+Layers: TypeAlias = Annotated[int, Field(ge=1, le=MOST_LAYERS)]
+"""A count that a model loops over. Other sizes are checked against the weights before anything is allocated."""
+
 
 class Stored(BaseModel):
+    """The base of every config."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
@@ -32,7 +38,7 @@ class RSSMConfig(LatentConfig):
     layer_norm: bool
     images: Literal["patch", "conv"]
     image_depth: PositiveInt
-    mlp_layers: PositiveInt
+    mlp_layers: Layers
     mlp_units: PositiveInt
-    head_layers: PositiveInt
+    head_layers: Layers
     head_units: PositiveInt

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import mse_loss, normalize, pad
 
+from offmap_models.networks.config import Stored
 from offmap_models.networks.observation_grids import Planes, TileLinear, Tiling
 from offmap_models.networks.residual import ResidualBlock, convolution, group_norm
 
@@ -19,10 +20,8 @@ _COMMITMENT = 0.25
 _SHARPNESS = 50.0
 
 
-class TokenizerConfig(BaseModel):
+class TokenizerConfig(Stored):
     """A token is `codes` choices among `classes` vectors of `code_size`. IRIS's is one choice."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     images: Literal["tile", "conv"]
     units: PositiveInt

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -28,12 +28,14 @@ class GraphIO:
 
     The outputs are `next_state`, `scores`, `action_code` and a `picture_output` for each key that a side decodes.
     With images there is also `patches`: the errors of every patch, end to end, for each of the `patch_maps` in turn.
+    `extras` names the model's own further outputs, each with the shape of one row.
     """
 
     state_size: int
     score_names: tuple[str, ...]
     outputs: tuple[str, ...]
     patch_maps: dict[str, int]
+    extras: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
 
 class Engine(Protocol):

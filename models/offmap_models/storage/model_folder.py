@@ -16,6 +16,7 @@ from offmap.files import hidden_sibling, write_atomically
 from offmap.spaces import Spaces
 from offmap_models.detection.thresholds import Thresholds
 from offmap_models.scores.vector import FeatureFit
+from offmap_models.storage.limits import check_nesting, check_sizes, read_limited
 from offmap_models.worlds import families
 
 if TYPE_CHECKING:
@@ -78,7 +79,7 @@ class _Versioned:
 
 @dataclass(frozen=True)
 class Model:
-    """A checked model folder. `digest` stands for the description and the weights, not the calibrations."""
+    """A checked model folder. `digest` covers the description and the weights, but not the calibrations."""
 
     name: str
     folder: Path
@@ -99,6 +100,10 @@ class Model:
     def h_size(self) -> int:
         return self.description.h_size
 
+    @property
+    def has_network(self) -> bool:
+        return self.family != families.NO_NETWORK
+
     def trained_on(self) -> set[str]:
         """The identities of the episodes that the weights were fitted to, as far as they are known."""
         path = self.folder / TRAINED_ON
@@ -106,16 +111,17 @@ class Model:
 
     def load(self) -> "WorldModel":
         """The PyTorch module, in float32 on the CPU."""
-        from safetensors.torch import load
-
         if self.plugin is not None:
             return deepcopy(self.plugin)
+        if not self.has_network:
+            raise InputError(f"model {self.name} has no network: it was made with --arch {self.family}")
+        from offmap_models.storage.weights import load_world
+
+        weights = _weights(self.folder, self.description)
         try:
-            world = families.build(self.family, self.spaces, self.description.config)
-            world.load_state_dict(load(_weights(self.folder, self.description)))
-        except (ValueError, RuntimeError) as error:
-            raise InputError(f"model {self.name} cannot be loaded: {' '.join(str(error).split()):.300}") from error
-        return world.eval()
+            return load_world(self.family, self.spaces, self.description.config, self.h_size, weights)
+        except InputError as error:
+            raise InputError(f"model {self.name} cannot be loaded: {error}") from error
 
     def save(self, folder: Path, calibrations: Mapping[Source, Calibration]) -> "Model":
         """This model with other calibrations, in a new folder or in one that already holds it."""
@@ -139,8 +145,8 @@ class Model:
 
     def lives_in(self, folder: Path) -> bool:
         try:
-            return digest_of((folder / DESCRIPTION).read_bytes()) == self.digest
-        except (OSError, ValueError):
+            return digest_of(read_limited(folder / DESCRIPTION)) == self.digest
+        except (OSError, ValueError, RecursionError):
             return False
 
 
@@ -148,18 +154,20 @@ def open_folder(name_or_folder: str | Path) -> Model:
     model = read_folder(name_or_folder)
     if model.family == PLUGIN:
         raise InputError(f"{model.folder} holds only a calibration: name its model too, as module:factory@FOLDER")
-    _weights(model.folder, model.description)
+    families.require_known(model.family)
+    if model.has_network:
+        _weights(model.folder, model.description)
     return model
 
 
 def read_folder(name_or_folder: str | Path) -> Model:
-    """Without a look at the weights."""
+    """Does not check the weights."""
     folder = _locate(name_or_folder)
-    described = (folder / DESCRIPTION).read_bytes()
-    description, digest = (
-        decode_versioned(folder / DESCRIPTION, described, Description, MODEL_FORMAT),
-        digest_of(described),
-    )
+    described = read_limited(folder / DESCRIPTION)
+    description = decode_versioned(folder / DESCRIPTION, described, Description, MODEL_FORMAT)
+    check_nesting(folder / DESCRIPTION, [description.config, description.origin])
+    check_sizes(folder / DESCRIPTION, description.spaces, description.h_size)
+    digest = digest_of(described)
     return Model(folder.resolve().name, folder, description, digest, _calibrations(folder, digest))
 
 
@@ -178,11 +186,9 @@ def create_model(
     notes: Mapping[str, str] | None = None,
 ) -> Model:
     """Write an uncalibrated model. `half` stores its matrices as float16; `notes` are text files to put beside it."""
-    from safetensors.torch import save
+    from offmap_models.storage.weights import encode_weights
 
-    matrices = {name for name, parameter in world.named_parameters() if half and parameter.ndim > 1}
-    tensors = {name: tensor.half() if name in matrices else tensor for name, tensor in world.state_dict().items()}
-    weights = save({name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()})
+    weights = encode_weights(world, half)
     checksum = hashlib.sha256(weights).hexdigest()
     description = Description(MODEL_FORMAT, family, config, world.spaces, world.h_size, checksum, origin)
     with new_folder(folder) as partial:
@@ -190,6 +196,13 @@ def create_model(
         write_atomically(partial / DESCRIPTION, encode_description(description))
         for name, text in (notes or {}).items():
             write_atomically(partial / name, text.encode())
+    return open_folder(folder)
+
+
+def create_model_without_network(folder: Path, spaces: Spaces, origin: dict[str, Any]) -> Model:
+    description = Description(MODEL_FORMAT, families.NO_NETWORK, {}, spaces, 0, "", origin)
+    with new_folder(folder) as partial:
+        write_atomically(partial / DESCRIPTION, encode_description(description))
     return open_folder(folder)
 
 
@@ -227,7 +240,7 @@ def _locate(name_or_folder: str | Path) -> Path:
 
 
 def digest_of(described: bytes) -> str:
-    """Without layout, so that git's or an editor's line endings do not orphan the calibration."""
+    """Ignores whitespace, so that a change of line endings does not invalidate the calibration."""
     return hashlib.sha256(msgspec.json.format(described, indent=-1)).hexdigest()
 
 
@@ -239,6 +252,8 @@ def decode_versioned(path: Path, content: bytes, kind: type[T], version: int) ->
         return msgspec.json.decode(content, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is truncated or damaged: {error}") from error
+    except RecursionError as error:
+        raise InputError(f"{path} is damaged: its values are nested too deeply") from error
 
 
 def _weights(folder: Path, description: Description) -> bytes:

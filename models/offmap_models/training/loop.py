@@ -1,4 +1,4 @@
-"""The training loop: its budget, learning-rate schedule, progress bar and checkpoints."""
+"""The training loop: its learning-rate schedule, progress bar and checkpoints."""
 
 import math
 import signal
@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -19,33 +18,13 @@ from offmap.errors import InputError, OffmapError
 from offmap.files import write_atomically
 from offmap_models.common.progress import fraction_bar
 from offmap_models.training.buffer import Sampler
+from offmap_models.training.effort import Effort, Progress
 from offmap_models.training.learner import Learner
-from offmap_models.worlds.families import Preset
+from offmap_models.worlds.family import Preset
 
 _CHECKPOINT_SECONDS = 60
 _WARM_UP_UPDATES = 20
 _REPORT_EVERY = 20
-
-
-@dataclass(frozen=True)
-class Effort:
-    """Training ends with whichever of the two runs out first."""
-
-    minutes: float | None = None
-    updates: int | None = None
-
-
-@dataclass
-class Progress:
-    """`run` stands for the data and settings, which a resumed run must share."""
-
-    run: str
-    updates: int = 0
-    seconds: float = 0.0
-    log: list[dict[str, float]] = field(default_factory=list)
-
-    def fraction(self, effort: Effort) -> float:
-        return max(self.seconds / 60 / (effort.minutes or math.inf), self.updates / (effort.updates or math.inf))
 
 
 def resume(checkpoint: Path, learner: Learner, run: str) -> Progress:

@@ -9,13 +9,16 @@ from itertools import pairwise
 from typing import Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from offmap.spaces import Spaces
+from offmap_models.networks.config import MOST_LAYERS, Layers, Stored
 from offmap_models.networks.denoisers import SIGMA_DATA, TileDenoiser, UNetDenoiser
 from offmap_models.networks.formulas import pp_mare
 from offmap_models.networks.observation_grids import Planes, Tiling
+from offmap_models.worlds.families import gradient_descent
+from offmap_models.worlds.family import Family, Preset
 from offmap_models.worlds.interface import Prediction, Sequences, TrainableWorldModel
 
 _TILE = 8
@@ -25,16 +28,14 @@ _SMALLEST_GAP = 1e-3
 _FEATURE_GAIN = 0.125
 
 
-class DiffusionConfig(BaseModel):
+class DiffusionConfig(Stored):
     """Stored in `model.json`. `sigmas` are the sampler's noise levels; `post_sigma` is what a seen frame gets."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    frames: PositiveInt
+    frames: Layers
     images: Literal["tile", "unet"]
     depth: PositiveInt
     units: PositiveInt
-    sigmas: tuple[PositiveFloat, ...] = Field(min_length=1)
+    sigmas: tuple[PositiveFloat, ...] = Field(min_length=1, max_length=MOST_LAYERS)
     post_sigma: PositiveFloat
     mean_log_sigma: float
 
@@ -146,3 +147,26 @@ class Diffusion(TrainableWorldModel):
         # EDM's weights, under which every noise level starts out equally hard.
         weights = sigma.flatten() ** -2 + SIGMA_DATA**-2
         return 0.5 * (weights * error).mean(), {"reconstruction": 0.5 * error.mean()}
+
+
+_PRESETS = {
+    "diffusion": Preset(
+        "diffusion",
+        {"frames": 2, "images": "tile", "depth": 48, "units": 256}
+        | {"sigmas": [5.0, 1.0], "post_sigma": 0.2, "mean_log_sigma": 0.5},
+        batch=6,
+        length=8,
+        learning_rate=2e-3,
+    ),
+    # The sizes of DIAMOND (Alonso et al. 2024).
+    "diffusion-paper": Preset(
+        "diffusion",
+        {"frames": 4, "images": "unet", "depth": 64, "units": 256}
+        | {"sigmas": [5.0, 0.28, 0.002], "post_sigma": 0.2, "mean_log_sigma": -0.4},
+        batch=4,
+        length=12,
+        learning_rate=1e-4,
+        weight_decay=0.01,
+    ),
+}
+FAMILY = Family(DiffusionConfig, _PRESETS, build=Diffusion, fit=gradient_descent)

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from offmap.spaces import Spaces
 from offmap_models.networks.autoencoder import Codec
-from offmap_models.networks.config import LatentConfig
+from offmap_models.networks.config import LatentConfig, Layers
 from offmap_models.networks.layer_specs import Stack, build_stack
 from offmap_models.networks.layers import gated, mode
+from offmap_models.worlds.family import Family
 from offmap_models.worlds.latent import LatentModel
 
 
@@ -28,7 +29,7 @@ class DreamerConfig(LatentConfig):
     core_gates: Stack
     """From each block's [deter, inputs] to its [reset, candidate, update]."""
     blocks: PositiveInt = 1
-    core_repeats: PositiveInt = 1
+    core_repeats: Layers = 1
     """Each further pass takes the last one's result as its inputs, and starts from the same h."""
     learned_start: bool = False
 
@@ -151,3 +152,6 @@ class Dreamer(LatentModel):
             gates = self.core_gates(torch.cat([deter, passed[:, None].repeat(1, blocks, 1)], -1).flatten(1))
             passed = gated(deter, *gates.reshape(-1, blocks, 3 * size).split(size, -1)).flatten(1)
         return passed
+
+
+FAMILY = Family(DreamerConfig, {}, build=Dreamer, fit=None)

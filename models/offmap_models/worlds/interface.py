@@ -16,7 +16,8 @@ class Prediction:
     The latents are log-probabilities, [batch, groups, classes]; `_0` marks the empty history, with a batch
     of 1 if it is the same for every agent. `expected` is the observation as predicted before it was seen, and
     `reconstructed` as explained afterwards, both in the observation's own layout and units. `scores` are
-    further channels for the halting rule, [batch] each, where larger is stranger.
+    further channels for the halting rule, [batch] each, where larger is stranger. `extras` are arrays for score
+    sources to read, [batch, ...] each; the graph outputs them under their own names.
     """
 
     post: Tensor | None = None
@@ -26,6 +27,7 @@ class Prediction:
     expected: Mapping[str, Tensor] = field(default_factory=dict)
     reconstructed: Mapping[str, Tensor] = field(default_factory=dict)
     scores: Mapping[str, Tensor] = field(default_factory=dict)
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 class WorldModel(nn.Module, ABC):

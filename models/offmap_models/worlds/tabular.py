@@ -7,14 +7,18 @@ move, s' - s, which on a grid is the direction.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated
 
+import numpy as np
 import torch
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
 from offmap.errors import InputError
-from offmap.spaces import Spaces
+from offmap.spaces import Key, Spaces
+from offmap_models.networks.config import Stored
+from offmap_models.worlds.family import Family, Fitted, Preset, Training
 from offmap_models.worlds.interface import Prediction, WorldModel
 
 _MOST_CELLS = 1 << 24
@@ -23,10 +27,8 @@ _CERTAIN_LOG = -80.0
 _TALLY_PRIOR = 0.5
 
 
-class TabularConfig(BaseModel):
+class TabularConfig(Stored):
     """`prior` is the number of imagined visits that each row spreads over all states. `moves` are tallied apart."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     prior: PositiveFloat = 1.0
     moves: PositiveInt = 8
@@ -99,3 +101,30 @@ class Tabular(WorldModel):
         inside = (targets >= 0) & (targets < self._states)
         common = shares.gather(1, targets.clamp(0, self._states - 1)) * inside
         return torch.cat([common, (shares.sum(1, keepdim=True) - common.sum(1, keepdim=True)).clamp(min=0)], 1)
+
+
+def count_transitions(training: Training) -> Fitted:
+    world = Tabular(_with_discrete_states(training), TabularConfig.model_validate(training.preset.config))
+    counts, starts = np.zeros(world.counts.shape), np.zeros(world.starts.shape)
+    [name] = world.spaces.observations
+    for steps in training.episodes(world.spaces):
+        states = steps["observation"][name].astype(int)
+        actions = (steps["action"][:, 0] - world.spaces.actions.low[0]).astype(int)
+        starts[states[0]] += 1
+        np.add.at(counts, (states[:-1], actions[1:], states[1:]), 1)
+    world.fill(torch.from_numpy(counts), torch.from_numpy(starts))
+    return Fitted(world, int(counts.sum()), world.config.model_dump())
+
+
+def _with_discrete_states(training: Training) -> Spaces:
+    """A log that declares no spaces holds its states as plain numbers. The largest one then sets the table's size."""
+    (name, key), *others = training.spaces.observations.items()
+    if others or key.shape != (1,):
+        return training.spaces
+    values = np.concatenate([steps["observation"][name] for steps in training.episodes()])
+    if values.min() < 0 or (values != np.rint(values)).any():
+        return training.spaces
+    return replace(training.spaces, observations={name: Key("discrete", (), classes=int(values.max()) + 1)})
+
+
+FAMILY = Family(TabularConfig, {"tabular": Preset("tabular", {})}, build=Tabular, fit=count_transitions)

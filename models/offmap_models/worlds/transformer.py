@@ -8,25 +8,26 @@ from collections.abc import Mapping
 from typing import Self
 
 import torch
-from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
+from pydantic import PositiveInt, model_validator
 from torch import Tensor, nn
 
 from offmap.spaces import Spaces
 from offmap_models.networks.attention import WindowedTransformer
+from offmap_models.networks.config import Layers, Stored
 from offmap_models.networks.observation_grids import Planes, TileLinear
 from offmap_models.networks.tokenizer import Tokenizer, TokenizerConfig
+from offmap_models.worlds.families import gradient_descent
+from offmap_models.worlds.family import Family, Preset
 from offmap_models.worlds.interface import Prediction, Sequences, TrainableWorldModel
 
 
-class TransformerConfig(BaseModel):
+class TransformerConfig(Stored):
     """Stored in `model.json`. `window` is the number of earlier frames in the cache."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     tokenizer: TokenizerConfig
     width: PositiveInt
-    heads: PositiveInt
-    layers: PositiveInt
+    heads: Layers
+    layers: Layers
     window: PositiveInt
 
     @model_validator(mode="after")
@@ -111,3 +112,26 @@ class Transformer(TrainableWorldModel):
         prediction = -(logits.softmax(-1) * prior).sum() / len(prior)
         figures = {"reconstruction": reconstruction, "quantisation": quantisation, "prediction": prediction}
         return reconstruction + quantisation + prediction, figures
+
+
+_PRESETS = {
+    "transformer": Preset(
+        "transformer",
+        {"tokenizer": {"images": "tile", "units": 64, "codes": 4, "classes": 32, "code_size": 4}}
+        | {"width": 64, "heads": 4, "layers": 2, "window": 2},
+        batch=12,
+        length=6,
+        learning_rate=3e-3,
+    ),
+    # The sizes of IRIS (Micheli et al. 2023). Sequences outlast the window, so that it also slides in training.
+    "transformer-paper": Preset(
+        "transformer",
+        {"tokenizer": {"images": "conv", "units": 64, "codes": 1, "classes": 512, "code_size": 8}}
+        | {"width": 256, "heads": 4, "layers": 10, "window": 19},
+        batch=8,
+        length=24,
+        learning_rate=1e-4,
+        weight_decay=0.01,
+    ),
+}
+FAMILY = Family(TransformerConfig, _PRESETS, build=Transformer, fit=gradient_descent)

@@ -6,8 +6,8 @@ import torch
 
 from offmap_models.logs.formats import find_episodes
 from offmap_models.monitoring.detector import Detector
+from offmap_models.training.effort import Effort
 from offmap_models.training.fitting import train
-from offmap_models.training.loop import Effort
 from offmap_models.training.spaces import infer_spaces
 from tests.models.scores.test_scores import MIXED, random_model, random_steps
 from tests.toy import TINY

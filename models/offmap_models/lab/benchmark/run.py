@@ -19,7 +19,7 @@ from offmap_models.lab.benchmark.scores import SCORES_FILE
 from offmap_models.lab.benchmark.scoring import Job, measure
 from offmap_models.lab.benchmark.suites import Suite
 from offmap_models.loading.open_model import open_model
-from offmap_models.training.loop import Effort
+from offmap_models.training.effort import Effort
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -34,8 +34,8 @@ from offmap_models.scores.graph import ScoringGraph
 from offmap_models.scores.scorer import Scorer
 from offmap_models.storage.model_folder import Model
 from offmap_models.training.calibration import fit_scales
+from offmap_models.training.effort import Effort
 from offmap_models.training.fitting import TRAINING_LOG, train
-from offmap_models.training.loop import Effort
 from offmap_models.training.spaces import infer_spaces
 from offmap_models.worlds.families import PRESETS
 from offmap_models.worlds.latent import LatentModel
