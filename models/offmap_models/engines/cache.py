@@ -9,7 +9,6 @@ from pathlib import Path
 from platformdirs import user_cache_path
 
 import offmap
-import offmap_models
 from offmap.files import write_atomically
 
 logger = logging.getLogger(__name__)
@@ -18,7 +17,7 @@ _GRAPHS_KEPT = 32
 
 def source_files() -> list[Path]:
     """Both packages whole, so that no new or moved file that a graph is traced from can be left out."""
-    folders = [Path(folder) for package in (offmap, offmap_models) for folder in package.__path__]
+    folders = Path(offmap.__file__).parent, Path(__file__).parents[1]
     return [path for folder in folders for path in sorted(folder.rglob("*.py")) if path.is_file()]
 
 

@@ -7,6 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from offmap.errors import InputError
+from offmap_models.engines.selection import open_engine
+from offmap_models.loading.open_model import open_model
+
 STORED = Path(__file__).parents[2] / "stored" / "1" / "families"
 
 
@@ -57,9 +61,8 @@ CASES = [
 
 
 @pytest.mark.parametrize(("family", "path", "text", "message"), CASES, ids=lambda value: value[:24])
-def test_an_absurd_description_is_refused_in_one_line(cli, toy, tmp_path, family, path, text, message):
-    model = edited(toy.model if family == "toy" else STORED / family, tmp_path / "m", path, text)
-    result = cli("replay", model, toy.episodes)
-    assert result.status == 2
-    [line] = result.err.splitlines()
-    assert message in line
+def test_an_absurd_description_is_refused_in_one_line(toy, tmp_path, family, path, text, message):
+    model = edited(toy.model if family == "toy" else STORED / family / "model", tmp_path / "m", path, text)
+    with pytest.raises(InputError, match=message) as refused:
+        open_engine(open_model(model), 0)
+    assert "\n" not in str(refused.value)
