@@ -18,6 +18,8 @@ logger = logging.getLogger(__name__)
 FORMATS: tuple[str, ...] = (
     "offmap_models.logs.npz.reader:FORMAT",
     "offmap_models.logs.minari:FORMAT",
+    "offmap_models.logs.robots.lerobot:FORMAT",
+    "offmap_models.logs.robots.hdf5:FORMAT",
     "offmap_models.logs.tables.reader:FORMAT",
 )
 """The first format that claims a path reads it."""

@@ -1,0 +1,1 @@
+"""The formats that robots are logged in: LeRobot datasets, ROS bags and demonstration HDF5."""

@@ -1,0 +1,127 @@
+"""What a LeRobot dataset's `meta` folder says: its rate, its features' names, and where each episode's videos are."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from offmap.errors import InputError
+from offmap_models.logs.robots import parquet
+
+INFO = "meta/info.json"
+_VIDEO_PATHS = {
+    "2": "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4",
+    "3": "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4",
+}
+_PLACEHOLDER = re.compile(r"\{(\w+)(?::(\d{0,2}d))?\}")
+_VIDEO_PLACE = ("chunk_index", "file_index", "from_timestamp")
+
+
+class Feature(msgspec.Struct):
+    dtype: str = ""
+    shape: tuple[int | None, ...] | int | None = None
+    names: Any = None
+    info: dict[str, Any] | None = None
+    video_info: dict[str, Any] | None = None
+
+    @property
+    def is_depth(self) -> bool:
+        stated = (self.info or {}) | (self.video_info or {})
+        return bool(stated.get("is_depth_map") or stated.get("video.is_depth_map"))
+
+    @property
+    def picture_shape(self) -> tuple[int, ...]:
+        """Height, width and RGB. Datasets state the channels first or last, and often misname the axes."""
+        sides = [side or 1 for side in self.shape] if isinstance(self.shape, tuple) else []
+        if len(sides) != 3:
+            return 1, 1, 3
+        return (*(sides[1:] if sides[0] < sides[2] else sides[:2]), 3)
+
+    def names_for(self, width: int) -> tuple[str, ...] | None:
+        """One name for each value, if the dataset has that many and they differ."""
+        for names in (_flat_names(self.names, qualified=False), _flat_names(self.names, qualified=True)):
+            if len(set(names)) == len(names) == width:
+                return tuple(names)
+        return None
+
+
+def _flat_names(names: Any, qualified: bool, group: str = "") -> list[str]:
+    """Names come as a list, a list of lists, lists by group ({"motors": [...]}), or positions by name."""
+    if isinstance(names, dict) and all(isinstance(position, int) for position in names.values()):
+        names = sorted(names, key=names.__getitem__)
+    if isinstance(names, dict):
+        return [name for key, part in names.items() for name in _flat_names(part, qualified, f"{group}{key}.")]
+    if isinstance(names, list):
+        return [name for part in names for name in _flat_names(part, qualified, group)]
+    return [group + names if qualified else names] if isinstance(names, str) else []
+
+
+class _Info(msgspec.Struct):
+    codebase_version: str
+    fps: Annotated[float, msgspec.Meta(gt=0)]
+    features: dict[str, Feature] = {}
+    total_episodes: int | None = None
+    chunks_size: Annotated[int, msgspec.Meta(gt=0)] = 1000
+    video_path: str | None = None
+
+
+@dataclass(frozen=True)
+class Meta:
+    root: Path
+    version: str
+    info: _Info
+
+    @classmethod
+    def read(cls, root: Path) -> "Meta":
+        try:
+            # Python's writer, and so LeRobot's, may leave NaN in the file, which only Python's reader takes.
+            info = msgspec.convert(json.loads((root / INFO).read_bytes()), _Info, strict=False)
+        except (ValueError, RecursionError, msgspec.ValidationError) as error:
+            raise InputError(f"{root / INFO} is not a LeRobot dataset's description: {error}") from error
+        version = info.codebase_version.removeprefix("v").partition(".")[0]
+        if version not in _VIDEO_PATHS:
+            raise InputError(f"{root} is a LeRobot {info.codebase_version} dataset, but offmap reads v2 and v3")
+        return cls(root, version, info)
+
+    def feature(self, name: str) -> Feature:
+        return self.info.features.get(name, Feature())
+
+    def video(self, key: str, episode: int) -> tuple[Path, float]:
+        """The file that holds this camera's frames of an episode, and the second at which they start."""
+        chunk = episode // self.info.chunks_size
+        place = {"chunk_index": chunk, "episode_chunk": chunk, "episode_index": episode, "from_timestamp": 0.0}
+        if self.version == "3":
+            listed = {part: self._listing.get(episode, {}).get(f"videos/{key}/{part}") for part in _VIDEO_PLACE}
+            if not all(isinstance(value, int | float) and 0 <= value < 1e9 for value in listed.values()):
+                raise InputError(f'{self.root}/meta/episodes does not say where "{key}" of episode {episode} is')
+            place |= listed
+        return self.inside(self._filled(place, key)), place["from_timestamp"]
+
+    def inside(self, relative: str) -> Path:
+        if Path(relative).is_absolute() or ".." in Path(relative).parts:
+            raise InputError(f"{self.root} names the file {relative}, which is outside it")
+        return self.root / relative
+
+    def _filled(self, numbers: Mapping[str, float], key: str) -> str:
+        def value(match: re.Match[str]) -> str:
+            if match[1] == "video_key":
+                return key
+            if match[1] not in numbers:
+                raise InputError(f"{self.root / INFO}: its video_path has the unknown part {match[0]}")
+            return format(int(numbers[match[1]]), match[2] or "d")
+
+        return _PLACEHOLDER.sub(value, self.info.video_path or _VIDEO_PATHS[self.version])
+
+    @cached_property
+    def _listing(self) -> dict[int, dict[str, Any]]:
+        listing = {}
+        for path in sorted((self.root / "meta/episodes").rglob("[!.]*.parquet")):
+            with parquet.opened(path) as file:
+                names = ["episode_index", *(name for name in file.schema_arrow.names if name.startswith("videos/"))]
+                listing |= {row.get("episode_index"): row for row in file.read(names).to_pylist()}
+        return listing
