@@ -23,6 +23,8 @@ Steps: TypeAlias = NDArray[Any]
 
 # Policies that squash in float32 overshoot their bounds by a rounding error.
 _BOUND_SLACK = 1e-4
+MOST_FEATURES = 16_384
+"""The length of the longest vector."""
 
 
 def shape_text(shape: tuple[int, ...]) -> str:
@@ -31,8 +33,9 @@ def shape_text(shape: tuple[int, ...]) -> str:
 
 def is_image(shape: tuple[int, ...], dtype: np.dtype[Any]) -> bool:
     """Whether one observation looks like pixels: two long axes, and perhaps one for channels."""
-    shortest_side = 7 if dtype == np.uint8 else 16
-    return len(shape) in (2, 3) and sorted(shape)[-2] >= shortest_side and (len(shape) == 3 or dtype == np.uint8)
+    if len(shape) not in (2, 3) or sorted(shape)[-2] < (7 if dtype == np.uint8 else 16):
+        return False
+    return len(shape) == 3 or dtype == np.uint8 or math.prod(shape) > MOST_FEATURES
 
 
 def numbers(value: object, what: str) -> Array:
@@ -64,6 +67,9 @@ class Key:
     `shape` is what the model takes: height x width x channels for an image, one length for a vector,
     and nothing for a discrete value. An image of `source_shape` is resized to it. A vector may have
     `names` for its features, and `periods`: 360 or 2 pi for an angle that wraps, and 0 for any other feature.
+
+    An image's `content` says that it is a real camera's picture, a depth image or a grid of an encoder's features.
+    A step holds every image as bytes, so the last two state the `limits` that become 0 and 255.
     """
 
     kind: Literal["image", "vector", "discrete"]
@@ -72,6 +78,8 @@ class Key:
     classes: int | None = None
     names: tuple[str, ...] | None = None
     periods: tuple[float, ...] | None = None
+    content: Literal["camera", "depth", "features"] | None = None
+    limits: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         axes = {"image": 3, "vector": 1, "discrete": 0}[self.kind]
@@ -81,6 +89,12 @@ class Key:
             raise InputError("discrete keys, and no others, state their number of classes")
         if self.periods and not (self.shape == (len(self.periods),) and all(0 <= p < math.inf for p in self.periods)):
             raise InputError("periods holds a number from 0 up for each feature of a vector")
+        if self.content and self.kind != "image":
+            raise InputError(f"a key of kind {self.kind} cannot have the content {self.content}")
+        if (self.content in ("depth", "features")) != bool(self.limits):
+            raise InputError("depth images and grids of features, and no other keys, state their limits")
+        if self.limits and not 0 < self.limits[1] - self.limits[0] < math.inf:
+            raise InputError("an image's limits must be finite, with the lower one first")
 
     @property
     def width(self) -> int:
@@ -92,11 +106,22 @@ class Key:
         given = rows.shape[1:]
         if self.kind == "image":
             if (images := self._channels_last(rows)) is not None:
-                return _resize(_pixels(images, what), self.shape)
+                return _resize(self._bytes(images, what), self.shape)
         elif math.prod(given) == math.prod(self.shape):
             return rows.reshape(len(rows), *self.shape)
         takes = " or ".join(shape_text(shape) for shape in (self.source_shape, self.shape) if shape is not None)
         raise InputError(f"{what} is {shape_text(given)}, but {taker} takes {takes}")
+
+    def _bytes(self, images: Array, what: str) -> Array:
+        if self.limits is None:
+            return _pixels(images, what)
+        if self.content == "features" and not np.isfinite(images).all():
+            raise NotFinite(what)
+        low, high = self.limits
+        levels = (images.astype(np.float32) - low) * (255 / (high - low))
+        # Depth cameras mark a pixel with no return as 0, NaN or infinity.
+        levels[~np.isfinite(levels)] = 0
+        return np.asarray(levels.clip(0, 255).round(), np.uint8)
 
     def _channels_last(self, rows: Array) -> Array | None:
         if rows.ndim == 3:
@@ -123,6 +148,8 @@ def _pixels(images: Array, what: str) -> Array:
 def _resize(images: Array, shape: tuple[int, ...]) -> Array:
     if images.shape[1:] == shape:
         return images
+    if shape[2] > 16 and shape[0] <= images.shape[1] and shape[1] <= images.shape[2]:
+        return _cell_means(images, shape)
     from PIL import Image
 
     def shrink(plane: Array) -> Array:
@@ -136,6 +163,15 @@ def _resize(images: Array, shape: tuple[int, ...]) -> Array:
             for channel in range(shape[2]):
                 target[..., channel] = shrink(source[..., channel])
     return resized
+
+
+def _cell_means(images: Array, shape: tuple[int, ...]) -> Array:
+    """Shrinks all channels at once, where Pillow would take a call for each."""
+    means = images.astype(np.float32)
+    for axis in (1, 2):
+        edges = np.arange(shape[axis - 1] + 1) * images.shape[axis] // shape[axis - 1]
+        means = np.add.reduceat(means, edges[:-1], axis) / np.diff(edges).reshape(-1, *[1] * (3 - axis))
+    return means.round().astype(np.uint8)
 
 
 def _floats(values: Any) -> tuple[float, ...]:
@@ -261,7 +297,7 @@ class Spaces:
     ) -> Steps:
         """One step, from values as the environment has them. Row 0 has the action None.
 
-        Raises `InputError` for a wrong shape or type. Values are judged by `fault`.
+        Raises `InputError` for a wrong shape or type. `fault` checks the values.
         """
         return self.pack_rows(
             {name: numbers(value, f'"{name}"')[None] for name, value in self.select(observation, taker).items()},
