@@ -1,5 +1,7 @@
 """Agents for tests of the service and the client."""
 
+import multiprocessing
+import warnings
 from urllib.parse import quote
 
 from tests.toy import ToyEnv
@@ -30,3 +32,14 @@ def post_step(service, agent, action, observation, **more):
 
 def post_rows(service, agent, rows, **more):
     return [post_step(service, agent, *row, **more).raise_for_status().json() for row in rows]
+
+
+def in_forked_child(function):
+    """Run `function` there, and fail if it raises or hangs."""
+    child = multiprocessing.get_context("fork").Process(target=function)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*fork", DeprecationWarning)
+        child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0

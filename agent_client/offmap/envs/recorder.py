@@ -1,34 +1,32 @@
 """Logging episodes for training, calibration and replay. No model or service is needed."""
 
-import atexit
 import os
-import time
-import uuid
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Self, SupportsFloat
+from time import time as wall_clock
+from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
+from typing_extensions import Self  # noqa: UP035
 
+from offmap.client.forks import refuse_if_forked
+from offmap.envs.episode_writer import EpisodeWriter
+from offmap.envs.feature_names import Features, Names
 from offmap.errors import InputError
-from offmap.files import write_atomically
-from offmap.protocol.episode_file import bare_key, encode, is_observation
+from offmap.protocol.episode_file import CLOCK, bare_key, is_observation
 from offmap.spaces import Actions, Array, flatten, numbers, shape_text
-
-# A chunk is what a crash can lose, and what a long episode keeps in memory.
-_CHUNK_ROWS = 2000
-_CHUNK_BYTES = 32 << 20
 
 
 class Recorder:
     """Writes episodes to `folder`, which several recorders may share.
 
-    Given the environment's spaces, the files state them, so that training need not infer them from
-    the actions that happened to be taken.
+    Args:
+        observation_space: With `action_space`, spares training from inferring them from what happened.
+        names: A name for each feature of the observation, or such a list for each key and for "action".
+        periods: The period of each angle that wraps, by the name of its feature or key.
+        rate: Steps a second.
     """
 
     def __init__(
@@ -37,26 +35,27 @@ class Recorder:
         *,
         observation_space: gym.Space[Any] | None = None,
         action_space: gym.Space[Any] | None = None,
+        names: Names | None = None,
+        periods: Mapping[str, float] | None = None,
+        rate: float | None = None,
     ) -> None:
-        self._folder = Path(folder)
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self._features = Features(names, periods, rate)
         actions = None if action_space is None else Actions.declared_by(action_space)
         self._declared = {"actions": actions and asdict(actions), "classes": _classes(observation_space)}
-        self._episode: str | None = None
-        self._chunk = 0
-        self._rows: list[dict[str, Array]] = []
-        self._shapes: dict[str, tuple[int, ...]] = {}
-        self._writer = ThreadPoolExecutor(1, "offmap-recorder")
-        self._writing: Future[None] | None = None
+        self._folder = Path(folder).absolute()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._process: int | None = None
+        """Set at the first reset, so that a recorder may be made in one process and used in its child."""
+        self._first_row: dict[str, Array] | None = None
+        self._writer: EpisodeWriter | None = None
 
-    def reset(self, observation: Any, h: Any = None) -> None:
-        """End the current episode, if any, and start one at `observation`."""
-        row = _row(observation, h) | {"reward": np.array(0, np.float32), "is_terminal": np.array(False)}
+    def reset(self, observation: Any, h: Any = None, *, time: float | None = None) -> None:
+        """End the current episode, if any, and start one at `observation`, which the sensor took at `time`."""
+        self._check_process()
+        row = _row(observation, h, time) | {"reward": np.array(0, np.float32), "is_terminal": np.array(False)}
+        self._features.metadata(row)
         self.close()
-        self._episode = f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:8]}"
-        self._chunk, self._rows = 0, [row]
-        self._shapes = {name: value.shape for name, value in row.items()}
-        atexit.register(self.close)
+        self._first_row = row
 
     def step(
         self,
@@ -66,33 +65,31 @@ class Recorder:
         *,
         reward: SupportsFloat = 0.0,
         terminated: bool = False,
+        time: float | None = None,
     ) -> None:
         """Log `action` and the observation that followed it."""
-        if self._episode is None:
+        self._check_process()
+        if self._first_row is None:
             raise InputError("step before reset: call reset with the episode's first observation")
-        row = _row(observation, h) | {
+        row = _row(observation, h, time) | {
             "action": numbers(action, "the action").copy(),
             "reward": np.array(float(reward), np.float32),
             "is_terminal": np.array(bool(terminated)),
         }
-        self._shapes.setdefault("action", row["action"].shape)
-        self._check_shapes(row)
-        self._rows[0].setdefault("action", np.zeros_like(row["action"]))
-        full = min(_CHUNK_ROWS, _CHUNK_BYTES // sum(value.nbytes for value in row.values()))
-        if len(self._rows) >= full:
-            # Compression takes longer than a control period, so it runs beside the loop.
-            self._wait()
-            self._writing = self._writer.submit(self._write, self._episode, self._chunk, self._rows)
-            self._chunk, self._rows = self._chunk + 1, []
-        self._rows.append(row)
+        if self._writer is not None:
+            _check_shapes(row, self._first_row)
+            self._writer.append(row)
+            return
+        first = self._first_row | {"action": np.zeros_like(row["action"])}
+        _check_shapes(row, first)
+        self._writer = EpisodeWriter(self._folder, self._declared | self._features.metadata(row), [first, row])
+        self._first_row = first
 
     def close(self) -> None:
         """End the current episode and write what is left of it. One without a step is dropped."""
-        self._wait()
-        if self._episode is not None and "action" in self._rows[0]:
-            self._write(self._episode, self._chunk, self._rows)
-        self._episode, self._rows = None, []
-        atexit.unregister(self.close)
+        if self._writer is not None and self._process == os.getpid():
+            self._writer.close()
+        self._first_row = self._writer = None
 
     def __enter__(self) -> Self:
         return self
@@ -100,27 +97,22 @@ class Recorder:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _check_shapes(self, row: dict[str, Array]) -> None:
-        if odd := sorted(row.keys() ^ self._shapes.keys()):
-            raise InputError(f'"{odd[0]}" must be in every step of an episode, or in none')
-        for name, value in row.items():
-            if value.shape != self._shapes[name]:
-                was = shape_text(self._shapes[name])
-                raise InputError(f'"{name}" is {shape_text(value.shape)}, but was {was} earlier in the episode')
-
-    def _wait(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
-
-    def _write(self, episode: str, chunk: int, rows: list[dict[str, Array]]) -> None:
-        arrays = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
-        arrays["is_first"] = (np.arange(len(rows)) == 0) & (chunk == 0)
-        metadata = {"episode": episode, "chunk": chunk, **self._declared}
-        write_atomically(self._folder / f"{episode}-{chunk:05}.npz", encode(arrays, metadata))
+    def _check_process(self) -> None:
+        self._process = self._process or os.getpid()
+        refuse_if_forked(self._process, "recorder")
 
 
-def _row(observation: Any, h: Any) -> dict[str, Array]:
+def _check_shapes(row: dict[str, Array], first: dict[str, Array]) -> None:
+    if odd := sorted(row.keys() ^ first.keys()):
+        name = "time" if odd[0] == CLOCK else odd[0]
+        raise InputError(f'"{name}" must be in every step of an episode, or in none')
+    for name, value in row.items():
+        if value.shape != first[name].shape:
+            was = shape_text(first[name].shape)
+            raise InputError(f'"{name}" is {shape_text(value.shape)}, but was {was} earlier in the episode')
+
+
+def _row(observation: Any, h: Any, time: Any) -> dict[str, Array]:
     """Copies, because environments reuse their buffers."""
     if isinstance(observation, Mapping):
         parts = {name: value for name, value in flatten(observation).items() if not isinstance(value, str)}
@@ -134,7 +126,12 @@ def _row(observation: Any, h: Any) -> dict[str, Array]:
     if h is not None:
         parts["h"] = h
     row = {name: numbers(value, f'"{name}"').copy() for name, value in parts.items()}
-    return row | {"time": np.array(time.time())}
+    if time is not None:
+        seconds = numbers(time, "time")
+        if seconds.size != 1:
+            raise InputError(f"time is {shape_text(seconds.shape)}, but must be one number of seconds")
+        row[CLOCK] = seconds.astype(np.float64).reshape(())
+    return row | {"time": np.array(wall_clock())}
 
 
 def _classes(space: gym.Space[Any] | None) -> dict[str, int]:
@@ -145,7 +142,12 @@ def _classes(space: gym.Space[Any] | None) -> dict[str, int]:
 
 
 class Recorded(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
-    """Logs every episode of `env` to `folder`. `h(observation, action)` supplies the agent's own h_t."""
+    """Logs every episode of `env` to `folder`. `names`, `periods` and `rate` are those of `Recorder`.
+
+    Args:
+        h: Gives the agent's own h_t from the observation and the action before it (None at reset).
+        time: Gives the sensor's time in seconds from the observation and its info.
+    """
 
     def __init__(
         self,
@@ -153,30 +155,41 @@ class Recorded(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs)
         folder: str | os.PathLike[str],
         *,
         h: Callable[[Any, Any], Any] | None = None,
+        time: Callable[[Any, dict[str, Any]], float] | None = None,
+        names: Names | None = None,
+        periods: Mapping[str, float] | None = None,
+        rate: float | None = None,
     ) -> None:
-        gym.utils.RecordConstructorArgs.__init__(self, folder=os.fspath(folder))
+        features: dict[str, Any] = {"names": names, "periods": periods, "rate": rate}
+        spaces: dict[str, Any] = {"observation_space": env.observation_space, "action_space": env.action_space}
+        self._recorder = Recorder(folder, **spaces, **features)
+        gym.utils.RecordConstructorArgs.__init__(self, folder=os.fspath(folder), **features)
         gym.Wrapper.__init__(self, env)
         self._h = h or (lambda observation, action: None)
-        self._recorder = Recorder(folder, observation_space=env.observation_space, action_space=env.action_space)
+        self._time = time or (lambda observation, info: None)
         self._recording = False
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self._recorder._check_process()
         observation, info = self.env.reset(seed=seed, options=options)
-        self._recorder.reset(observation, self._h(observation, None))
+        self._recorder.reset(observation, self._h(observation, None), time=self._time(observation, info))
         self._recording = True
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        self._recorder._check_process()
         observation, reward, terminated, truncated, info = self.env.step(action)
         if self._recording:
-            h = self._h(observation, action)
-            self._recorder.step(action, observation, h, reward=reward, terminated=terminated)
+            h, time = self._h(observation, action), self._time(observation, info)
+            self._recorder.step(action, observation, h, reward=reward, terminated=terminated, time=time)
             if terminated or truncated:
                 self._recorder.close()
                 self._recording = False
         return observation, reward, terminated, truncated, info
 
     def close(self) -> None:
-        self._recorder.close()
         self._recording = False
-        super().close()
+        try:
+            self._recorder.close()
+        finally:
+            super().close()
