@@ -36,7 +36,7 @@ _COMMANDS = {
 }
 _EXTRA_MODULES = {
     "service": "fastapi fastapi_offline matplotlib minigrid onnx onnxruntime prometheus_client pydantic "
-    "pydantic_settings redis safetensors scipy starlette torch uvicorn yaml",
+    "pydantic_settings redis safetensors scipy starlette torch uvicorn",
     "atari": "ale_py",
     "dmc": "dm_control mujoco",
     "formats": "duckdb h5py minari pandas pyarrow",
