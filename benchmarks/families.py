@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.speed.scoring import flops, judge_call, microseconds
+from benchmarks.speed.scoring import detector_call, flops, microseconds
 from offmap.spaces import Actions, Key, Spaces
 from offmap_models.lab.benchmark.report import table
 from offmap_models.monitoring.detector import Detector
@@ -33,7 +33,7 @@ def cost(arch: str, scratch: Path) -> list[str]:
     steps["observation"]["image"] = np.random.default_rng(0).integers(256, size=(_BATCH, 64, 64, 3))
     arithmetic = flops(world) / 1e6
     batches = (1, _BATCH) if arithmetic < _MOST_BATCHED_MFLOP else (1,)
-    times = microseconds({str(batch): judge_call(detector, steps, batch) for batch in batches}, _SECONDS)
+    times = microseconds({str(batch): detector_call(detector, steps, batch) for batch in batches}, _SECONDS)
     return [
         arch,
         f"{sum(weight.numel() for weight in world.parameters()) / 1e6:.1f}M",

@@ -77,7 +77,7 @@ NEIGHBOURS = (
 
 
 def _keep_doing(neighbour: int, port: int, steps: Steps) -> None:
-    # It stands for another machine, so it should not win a core from the service or the others.
+    # A real neighbour runs on another machine, so this one should not take CPU time from the service.
     os.nice(19)
     while True:
         with suppress(OSError, WebSocketException, httpx.TransportError):

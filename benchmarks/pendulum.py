@@ -42,7 +42,7 @@ def halts(detector: Detector, episodes: Sequence[Episode]) -> list[int]:
 
 
 def false_halts(model: Model, nominal: Sequence[Episode]) -> dict[str, int]:
-    """Each episode is judged by a calibration on the other folds."""
+    """Each episode is scored with a calibration on the other folds."""
     counts = {"with": 0, "without": 0}
     for fold in range(FOLDS):
         others = [episode for index, episode in enumerate(nominal) if index % FOLDS != fold]

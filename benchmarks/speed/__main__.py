@@ -42,7 +42,7 @@ def measure(size: str, scratch: Path, seconds: float) -> dict[str, Any]:
         },
     }
     if small:
-        figures["crowd"] = services.crowd(model, scratch, seconds)
+        figures["crowd"] = services.many_agents(model, scratch, seconds)
         figures["riqn_us"] = scoring.riqn_microseconds(scratch)
         figures["training_updates_per_s"] = scoring.training_rate(size, scratch, seconds)
     return figures

@@ -1,4 +1,4 @@
-"""A load generator that leaves the cores to the service: its messages are encoded beforehand."""
+"""A load generator. Its messages are encoded beforehand, so that it takes little CPU time from the service."""
 
 import asyncio
 import base64

@@ -43,7 +43,7 @@ def serve_plain(model: str, port: int) -> None:
 
 
 class _Batched(litserve.LitAPI):
-    """Given every help short of ONNX Runtime: packed steps, and offmap's fused graph in eager PyTorch."""
+    """LitServe with packed steps and offmap's graph in eager PyTorch: every optimisation but ONNX Runtime."""
 
     def __init__(self, model: str) -> None:
         super().__init__(max_batch_size=64, batch_timeout=0.001)
@@ -52,19 +52,19 @@ class _Batched(litserve.LitAPI):
     def setup(self, device: str) -> None:
         model = open_model(self._model)
         torch.set_num_threads(1 if model.name == "doorkey" else 2)
-        self._judge = Detector(model, engine=open_engine(model, 0, fused=False))
+        self._detector = Detector(model, engine=open_engine(model, 0, fused=False))
         self._states: dict[str, Array] = {}
 
     def decode_request(self, request: dict[str, Any]) -> dict[str, Any]:
         return request
 
     def predict(self, requests: list[dict[str, Any]]) -> list[dict[str, float]]:
-        detector, agents = self._judge, [request["agent"] for request in requests]
+        detector, agents = self._detector, [request["agent"] for request in requests]
         steps = np.frombuffer(b"".join(base64.b64decode(request["step"]) for request in requests), detector.dtype)
         states = np.stack([self._states.get(agent, detector.initial_state()) for agent in agents])
-        judged = detector.step(states, steps, np.array([request["row"] for request in requests]))
-        self._states.update(zip(agents, judged.states, strict=True))
-        return [dict(zip(detector.names, scores, strict=True)) for scores in judged.scores.tolist()]
+        decisions = detector.step(states, steps, np.array([request["row"] for request in requests]))
+        self._states.update(zip(agents, decisions.states, strict=True))
+        return [dict(zip(detector.names, scores, strict=True)) for scores in decisions.scores.tolist()]
 
 
 def serve_litserve(model: str, port: int) -> None:

@@ -1,4 +1,4 @@
-"""The scorer as one would first write it: eager PyTorch, `torch.distributions`, one step at a time."""
+"""The baseline scorer: eager PyTorch, `torch.distributions`, one step at a time."""
 
 import numpy as np
 import torch

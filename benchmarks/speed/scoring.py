@@ -13,8 +13,8 @@ from benchmarks.speed import subjects
 from benchmarks.speed.plain import PlainScorer
 from offmap.spaces import Steps
 from offmap_models.engines.selection import open_engine
-from offmap_models.lab.benchmark.baselines import Sample
-from offmap_models.lab.benchmark.riqn import RIQN
+from offmap_models.lab.baselines.common import Sample
+from offmap_models.lab.baselines.riqn import RIQN
 from offmap_models.loading.open_model import open_model
 from offmap_models.monitoring.detector import Detector
 from offmap_models.monitoring.replay import replay_with
@@ -42,7 +42,7 @@ def microseconds(calls: dict[str, Callable[[], object]], seconds: float) -> dict
     return {name: 1e6 * median(values) for name, values in times.items()}
 
 
-def judge_call(detector: Detector, steps: Steps, batch: int, row: int = 0) -> Callable[[], None]:
+def detector_call(detector: Detector, steps: Steps, batch: int, row: int = 0) -> Callable[[], None]:
     """Each agent is at another place in the episode, and moves on with every call."""
     batches = [(np.arange(batch) + offset) % len(steps) for offset in range(len(steps))]
     feeds = [(steps[rows], rows + row * (rows > 0)) for rows in batches]
@@ -70,10 +70,10 @@ def largest_disagreement(detector: Detector, plain: PlainScorer, steps: Steps) -
     """Over one episode: relative, or absolute below 1."""
     states, call, gaps = detector.initial_state()[None], plain_call(plain, steps), []
     for row in range(len(steps)):
-        judged, expected = detector.step(states, steps[row : row + 1], np.array([row])), call()
-        states = judged.states
+        decisions, expected = detector.step(states, steps[row : row + 1], np.array([row])), call()
+        states = decisions.states
         wanted = np.array([expected[name] for name in detector.names])
-        gaps.append(np.abs(judged.scores[0] - wanted) / np.maximum(1, np.abs(wanted)))
+        gaps.append(np.abs(decisions.scores[0] - wanted) / np.maximum(1, np.abs(wanted)))
     return float(np.max(gaps))
 
 
@@ -81,8 +81,8 @@ def scorer(model: Model, scratch: Path, seconds: float, device: str = "cpu") -> 
     torch.set_num_threads(1)
     detector = Detector(model, engine=open_engine(model, 0, device, threads=1))
     steps = subjects.steps(scratch)
-    calls = {"plain": plain_call(PlainScorer(model, device), steps), "single": judge_call(detector, steps, 1)}
-    calls |= {"batched": judge_call(detector, steps, BATCH), "late": judge_call(detector, steps, 1, row=10**6)}
+    calls = {"plain": plain_call(PlainScorer(model, device), steps), "single": detector_call(detector, steps, 1)}
+    calls |= {"batched": detector_call(detector, steps, BATCH), "late": detector_call(detector, steps, 1, row=10**6)}
     times = microseconds(calls, seconds)
     return {
         "plain_us": times["plain"],

@@ -81,7 +81,7 @@ def fixed_rate(model: Model, scratch: Path, seconds: float, capacity: float) -> 
     return figures
 
 
-def crowd(model: Model, scratch: Path, seconds: float) -> dict[str, float]:
+def many_agents(model: Model, scratch: Path, seconds: float) -> dict[str, float]:
     """2,000 agents against 200. Memory is the service's growth over all that it holds for them, sockets included."""
     steps = subjects.steps(scratch)
     with running("offmap", model, scratch) as service:

@@ -182,7 +182,7 @@ def dreamer(
 ) -> None:
     """Train a Dreamer agent in a DoorKey model's imagination, and monitor it through its own h_t."""
     from offmap.files import write_atomically
-    from offmap_models.lab.benchmark.dreaming import measure, train_agent
+    from offmap_models.lab.dreamer.study import measure, train_agent
     from offmap_models.loading.open_model import open_model
 
     model = open_model(model_name)

@@ -46,7 +46,7 @@ class CudaEngine:
         self._graph = graph.to(device)
         self._stream = torch.cuda.Stream(device)
         self._stream.wait_stream(torch.cuda.current_stream(device))
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         # TF32 convolutions would move scores further from a CPU's than a calibration allows for.
         full_precision = torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=False)
         with torch.cuda.device(device), torch.cuda.stream(self._stream), torch.no_grad(), full_precision:
@@ -57,5 +57,5 @@ class CudaEngine:
 
     def _run(self, outputs: Sequence[str], inputs: dict[str, Array]) -> list[Array]:
         size = next(size for size in _BUCKETS if size >= len(inputs["first"]))
-        with self._turn, torch.cuda.stream(self._stream):
+        with self._lock, torch.cuda.stream(self._stream):
             return self._buckets[size].run(outputs, inputs)

@@ -17,7 +17,7 @@ from offmap_models.scores.graph_io import DRAWN
 
 
 def export(graph: ScoringGraph) -> bytes:
-    """The graph for any batch size. Raises if it cannot be traced, or if the trace computes something else."""
+    """The graph for any batch size. Raises if it cannot be traced, or if the trace gives other results."""
     traced: ScoringGraph | TileGraph = graph
     example = list(graph.example(2).values())
     axes = {name: {0: "batch"} for name in graph.inputs} | {name: {0: name} for name in graph.layout.outputs}
@@ -66,7 +66,7 @@ def _expand_elu(graph: onnx.GraphProto) -> None:
 
 
 def _check(graph: ScoringGraph, fused: OnnxEngine) -> None:
-    """A trace freezes Python's branches and sizes, so compare it on other values and another batch size."""
+    """Tracing fixes Python's branches and sizes, so this compares results on other values and another batch size."""
     eager = EagerEngine(graph, torch.device("cpu"))
     rng, compared = np.random.default_rng(0), ["next_state", "scores", *graph.layout.extras]
     inputs = {name: tensor.numpy() for name, tensor in graph.example(5).items()}

@@ -12,10 +12,10 @@ from offmap_models.scores.graph_io import DRAWN, SIDES, GraphIO, in_parts
 
 LAYOUT_PROPERTY = "offmap_layout"
 _NO_ROWS = np.arange(0)
-# A small graph loses more by waking a second thread than it gains.
+# For a smaller graph, waking a second thread costs more than it saves.
 _LARGE_BYTES = 32 << 20
 _MOST_THREADS = 8
-# Beyond this many steps, the images in flight no longer fit a core's cache.
+# With more steps at a time, their images no longer fit a core's cache.
 _PART, _TILED_PART = 32, 64
 
 

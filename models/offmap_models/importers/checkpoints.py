@@ -15,7 +15,7 @@ from offmap.errors import InputError
 _PATTERNS = ("agent.pkl", "latest.pt", "*.ckpt")
 _DEEPEST = 5
 
-# sheeprl keeps its replay buffer in the checkpoint. These are read as inert stand-ins, and never imported.
+# sheeprl keeps its replay buffer in the checkpoint. These names are read as placeholders, and never imported.
 _BUFFER_GLOBALS = re.compile(
     r"sheeprl\.(data\.buffers|utils\.memmap)\.[A-Z]\w+"
     r"|numpy\.(ndarray|dtype|memmap|_?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer))"
@@ -63,9 +63,9 @@ def read_checkpoint(path: Path) -> dict[Any, Any]:
         raise
     except Exception as error:
         # A damaged pickle can raise nearly anything, and torch's message advises loading it unsafely.
-        raise InputError(f"{path} is truncated, damaged or no checkpoint ({type(error).__name__})") from error
+        raise InputError(f"{path} is truncated, damaged or not a checkpoint ({type(error).__name__})") from error
     if not isinstance(content, dict):
-        raise InputError(f"{path} is no checkpoint of a supported framework")
+        raise InputError(f"{path} is not a checkpoint of a supported framework")
     return content
 
 
@@ -73,8 +73,8 @@ def _refusal(path: Path, name: str) -> InputError:
     return InputError(f"{path} is refused: loading it would run {name[:100]!r}, and offmap runs no code from a file")
 
 
-class _Inert:
-    """Stands in for a pickled object, and only remembers what it was to be made from."""
+class _Placeholder:
+    """Replaces a pickled object. It only records the constructor's arguments and the state."""
 
     arguments: tuple[Any, ...] = ()
     state: Any = None
@@ -87,15 +87,15 @@ class _Inert:
 
 
 def _read_torch(path: Path) -> object:
-    stand_ins: list[Any] = []
+    placeholders: list[Any] = []
     for name in sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path)):
         if name == "sheeprl.utils.fs.BufferFiles":
-            stand_ins.append((list, name))
+            placeholders.append((list, name))
         elif _BUFFER_GLOBALS.fullmatch(name):
-            stand_ins.append((_Inert, name))
+            placeholders.append((_Placeholder, name))
         else:
             raise _refusal(path, name)
-    with torch.serialization.safe_globals(stand_ins), warnings.catch_warnings(action="ignore"):
+    with torch.serialization.safe_globals(placeholders), warnings.catch_warnings(action="ignore"):
         return torch.load(path, map_location="cpu", weights_only=True)
 
 
@@ -105,7 +105,7 @@ def _read_arrays(path: Path) -> object:
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             if module.partition(".")[0] == "numpy" and _BUFFER_GLOBALS.fullmatch(f"{module}.{name}"):
-                return _Inert
+                return _Placeholder
             raise _refusal(path, f"{module}.{name}")
 
     with path.open("rb") as file:
@@ -115,7 +115,7 @@ def _read_arrays(path: Path) -> object:
     return content
 
 
-def _tensor(array: _Inert) -> torch.Tensor:
+def _tensor(array: _Placeholder) -> torch.Tensor:
     if array.state is None:
         data, dtype, shape, order = array.arguments
     else:

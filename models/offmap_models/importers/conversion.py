@@ -41,7 +41,7 @@ class Conversion:
         return cls(framework, deter, stoch, config, {"prior_net": mlp(prior, style)})
 
     def train_like(self, dynamics: float, representation: float, free_nats: float) -> None:
-        """The framework's weights on the two sides of the KL, as they stand to half the squared error."""
+        """Sets the weights of the two KL terms, relative to a reconstruction loss of half the squared error."""
         total = dynamics + representation
         self.config |= {"kl_scale": total, "kl_balance": dynamics / total if total else 1, "free_nats": free_nats}
 

@@ -1,4 +1,4 @@
-"""The parts of a run's spaces that only its environment knows."""
+"""Finds the parts of a run's spaces that its checkpoint does not show, from its environment or the user's flags."""
 
 import math
 import warnings
@@ -20,7 +20,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 @dataclass(frozen=True)
 class ActionEvidence:
-    """What the weights show. `classes` are the sizes of a discrete policy's heads."""
+    """What the weights show of the action space. `classes` are the sizes of a discrete policy's heads."""
 
     width: int
     kind: Literal["discrete", "continuous"] | None = None
@@ -37,7 +37,7 @@ class ActionEvidence:
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _EnvSpaces:
     actions: Actions
     shapes: Shapes
 
@@ -59,32 +59,32 @@ class Environment:
     recorded: str | None = None
     arguments: Mapping[str, Any] = field(default_factory=dict)
     aliases: Sequence[str | None] = ()
-    """Other names that the config has for the same environment. As `--env` they add nothing."""
-    _trouble: str = field(default="", init=False)
+    """The config's other names for this environment. `--env` with one of them is ignored."""
+    _failure: str = field(default="", init=False)
 
     @cached_property
-    def _named(self) -> _Seen | None:
+    def _named(self) -> _EnvSpaces | None:
         if self.flags.env is None or self.flags.env in (self.recorded, *self.aliases):
             return None
-        return _look_at(self.flags.env, self.flags.make_env)
+        return _inspect_env(self.flags.env, self.flags.make_env)
 
     @cached_property
-    def _seen(self) -> _Seen | None:
+    def _spaces(self) -> _EnvSpaces | None:
         if self._named or not self.recorded:
             return self._named
-        # An id such as module:Env-v0 would import code, and text arguments may be paths: a file gets to name neither.
+        # An id such as module:Env-v0 would import code, and text arguments may be paths. A config may supply neither.
         harmless = self.recorded in gym.registry or (self.recorded.startswith("dmc_") and self.recorded.isidentifier())
         if harmless or self.recorded == self.flags.env:
             numbers = {name: value for name, value in self.arguments.items() if isinstance(value, int | float)}
             try:
-                return _look_at(self.recorded, self.flags.make_env, numbers)
+                return _inspect_env(self.recorded, self.flags.make_env, numbers)
             except InputError as error:
-                self._trouble = f" ({error})"
+                self._failure = f" ({error})"
         return None
 
     def shapes(self) -> Shapes:
-        """The observation's, by key, if known. A lone array has the key ""."""
-        return self._seen.shapes if self._seen else {}
+        """The observation's shapes by key, if known. A lone array has the key ""."""
+        return self._spaces.shapes if self._spaces else {}
 
     def actions(self, evidence: ActionEvidence, otherwise: Actions | None = None) -> Actions:
         if given := self._given_actions(evidence.width):
@@ -94,14 +94,14 @@ class Environment:
             return actions
         if otherwise:
             return otherwise
-        if self._seen and evidence.fits(self._seen.actions):
-            return self._seen.actions
+        if self._spaces and evidence.fits(self._spaces.actions):
+            return self._spaces.actions
         if evidence.kind == "discrete":
             return _discrete(evidence.classes)
         wanted = "the limits of its continuous actions" if evidence.kind else "its action space"
         third = "" if evidence.kind else f", or --set action='{{type: discrete, n: {evidence.width}}}'"
         raise InputError(
-            f"the run does not record {wanted}{self._trouble}: give --env ID or --action-limits LOW HIGH{third}"
+            f"the run does not record {wanted}{self._failure}: give --env ID or --action-limits LOW HIGH{third}"
         )
 
     def _given_actions(self, width: int) -> tuple[str, Actions] | None:
@@ -141,9 +141,9 @@ def _discrete(classes: Sequence[int]) -> Actions:
     return Actions("discrete", (0.0,) * len(classes), tuple(count - 1.0 for count in classes))
 
 
-def _look_at(
+def _inspect_env(
     name: str, make_env: Callable[[str], gym.Env[Any, Any]], arguments: Mapping[str, Any] | None = None
-) -> _Seen:
+) -> _EnvSpaces:
     try:
         with warnings.catch_warnings(action="ignore"):
             if name.startswith("dmc_") and ":" not in name:
@@ -158,17 +158,17 @@ def _look_at(
         raise InputError(f"cannot make the environment {name}: {error!s:.200}") from error
     space = env.observation_space
     keys = space.spaces if isinstance(space, gym.spaces.Dict) else {"": space}
-    return _Seen(_scaled(env.action_space), {key: part.shape or () for key, part in keys.items()})
+    return _EnvSpaces(_scaled(env.action_space), {key: part.shape or () for key, part in keys.items()})
 
 
-def _control_task(name: str) -> _Seen:
+def _control_task(name: str) -> _EnvSpaces:
     """`dmc_DOMAIN_TASK`, as the Dreamers name the control suite's tasks."""
     domain, _, task = name.removeprefix("dmc_").replace("ball_in_cup", "cup").partition("_")
     domain, task = {"cup": ("ball_in_cup", task), "point": ("point_mass", task[5:])}.get(domain, (domain, task))
     env = import_module("dm_control.suite").load(domain, task)
     spec = env.action_spec()
     box = gym.spaces.Box(spec.minimum, spec.maximum, spec.shape, np.float64)
-    return _Seen(_scaled(box), {key: part.shape for key, part in env.observation_spec().items()})
+    return _EnvSpaces(_scaled(box), {key: part.shape for key, part in env.observation_spec().items()})
 
 
 def _scaled(space: gym.Space[Any]) -> Actions:

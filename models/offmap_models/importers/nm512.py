@@ -55,7 +55,7 @@ def convert(checkpoint: dict[Any, Any], settings: Settings, flags: Flags) -> tup
 
 
 def _require_settings(weights: Weights, settings: Settings) -> None:
-    """All that is missing is named at once."""
+    """Names all the missing settings in one error."""
     needed = ["dyn_discrete", "dyn_rec_depth", "unimix_ratio", "act"]
     uses = {"symlog_inputs": f"{_ENCODER}._mlp", "cnn_sigmoid": f"{_DECODER}._cnn", "vector_dist": f"{_DECODER}._mlp"}
     needed += [name for name, part in uses.items() if weights.modules(f"{part}.*")]
@@ -72,7 +72,7 @@ def _style(settings: Settings, name: str) -> Style:
 
 
 def _action_evidence(weights: Weights, width: int) -> ActionEvidence:
-    """Only a continuous policy can learn a deviation, though one need not."""
+    """A learned deviation shows that the actions are continuous. Its absence shows nothing."""
     if weights.modules("_task_behavior.actor.std_layer"):
         return ActionEvidence(width, "continuous")
     return ActionEvidence(width)

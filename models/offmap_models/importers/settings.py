@@ -65,7 +65,7 @@ class Settings:
 
     def refuse_unused(self) -> None:
         if unused := [name for name in self._given if name not in self._asked]:
-            raise InputError(f"--set {unused[0]} has no bearing on this run's world model: check its name")
+            raise InputError(f"--set {unused[0]} is not used by this run's world model: check its name")
 
 
 def parse_value(text: str) -> object:

@@ -52,12 +52,12 @@ class Unit:
 
 
 def channels_first(height: int, width: int, channels: int) -> Tensor:
-    """For each place of a map flattened channels first, its place when flattened channels last."""
+    """The permutation from a map flattened channels last to the same map flattened channels first."""
     return torch.arange(height * width * channels).reshape(height, width, channels).permute(2, 0, 1).flatten()
 
 
 class Weights:
-    """Tensors named `module.weight` and `module.bias`. It remembers which were read, so that none is lost unseen."""
+    """Tensors named `module.weight` and `module.bias`. It records which were read, so that unused ones are refused."""
 
     def __init__(self, tensors: object) -> None:
         if not isinstance(tensors, Mapping):
@@ -79,7 +79,7 @@ class Weights:
         self._read.add(name)
         tensor = self._tensors[name]
         if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
-            raise Unsupported(f"{name!r} is no floating-point tensor")
+            raise Unsupported(f"{name!r} is not a floating-point tensor")
         if not tensor.isfinite().all():
             raise InputError(f"{name!r} holds NaN or infinity: the run has diverged, so import an earlier checkpoint")
         return tensor.detach().float()

@@ -1,6 +1,9 @@
 """Four Atari games at 64x64, and their twelve novelties (Zollicoffer et al. 2025, Appendix E).
 
 A novelty rewrites the console's RAM before every emulator frame. The addresses are HackAtari's (Delfosse et al. 2024).
+Where the paper leaves room: InvisibleCars gives the cars the road's colour, but not their tyres. OneArm shortens one
+punch. BodySwitch swaps the boxers' colours. Kangaroo has one difficulty, so Difficulty+ jumps to its third level.
+Actions are sticky, and a step is four frames.
 """
 
 from collections.abc import Callable, Iterable

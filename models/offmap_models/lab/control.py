@@ -1,6 +1,9 @@
 """Four control suite tasks at 64x64, and their 24 novelties (Zollicoffer et al. 2025, Table 4 and Appendix E).
 
 A change of physics is a second compiled model, which takes over the first one's state at the onset.
+Where the paper leaves room: Damp adds 1 or 2 to every joint's damping, which is vast for cartpole's 0.000002 and slight
+for the quadruped's 30. Friction adds 6 or 10 to every surface's 0.7. Perturb changes the body in step 1, and lifts it
+clear of the floor. Noise is Gaussian, in grey levels from 0 to 255.
 """
 
 import os
@@ -152,7 +155,7 @@ class Control(gym.Env[Array, Array]):
         try:
             self.physics.step(_ACTION_REPEAT * self._substeps)
         except PhysicsError:
-            # MuJoCo resets a simulation that has diverged. That jump would be a free catch, so the episode ends.
+            # MuJoCo resets a simulation that has diverged. The episode ends, since that jump is not the novelty.
             return self._image, 0.0, False, True, info
         reward = _ACTION_REPEAT * float(self._env.task.get_reward(self.physics))
         return self._draw(), reward, False, self._row >= _EPISODE_STEPS, info

@@ -132,7 +132,7 @@ class FakeGoal(_Novelty):
 
 
 class BothSides(_Novelty):
-    """No novelty, but the wider training ground of the paper's KLExplored: the agent starts on either side."""
+    """For training the paper's KLExplored model: the agent starts on either side of the door."""
 
     def change_layout(self) -> list[Cell]:
         self.world.place_agent()

@@ -18,7 +18,7 @@ _HEADINGS = ((1, 0), (0, 1), (-1, 0), (0, -1))
 
 
 class ShortestPath:
-    """Key, door, goal, each by a shortest path. Each episode draws how it breaks ties, and how often it errs."""
+    """Key, door, goal, each by a shortest path. Each episode draws its tie-breaks and its share of random actions."""
 
     def __init__(self, env: gym.Env[Any, Any], rng: np.random.Generator, noise: Sequence[float] = (0.0,)) -> None:
         if not isinstance(env.unwrapped, MiniGridEnv):
@@ -31,14 +31,14 @@ class ShortestPath:
     def _draw_style(self) -> None:
         self._noise = self._rng.choice(self._noise_levels)
         self._preference = [_MOVES[index] for index in self._rng.permutation(len(_MOVES))]
-        # Learned policies often stray only by moving, while epsilon-greedy ones try everything.
-        self._stray_actions = int(self._rng.choice([len(_MOVES), len(Actions), len(Actions)]))
+        # A learned policy's mistakes are often only moves, while an epsilon-greedy one tries every action.
+        self._random_actions = int(self._rng.choice([len(_MOVES), len(Actions), len(Actions)]))
 
     def __call__(self, observation: Any) -> int:
         if self._world.step_count == 0:
             self._draw_style()
         planned = None if self._rng.random() < self._noise else self._plan()
-        return int(self._rng.integers(self._stray_actions) if planned is None else planned)
+        return int(self._rng.integers(self._random_actions) if planned is None else planned)
 
     def _plan(self) -> int | None:
         world = self._world
@@ -78,25 +78,25 @@ class ShortestPath:
 
 
 def competent(env: gym.Env[Any, Any], rng: np.random.Generator) -> ShortestPath:
-    """The range of policies that one might deploy: from flawless to 30% random."""
+    """The range of policies that one might deploy: from optimal to 30% random."""
     return ShortestPath(env, rng, noise=(0.0, 0.0, 0.05, 0.1, 0.2, 0.3))
 
 
 def exploring(env: gym.Env[Any, Any], rng: np.random.Generator) -> ShortestPath:
-    """From flawless to mostly random, so that a model meets the whole state space."""
+    """From optimal to mostly random, so that a model sees the whole state space."""
     return ShortestPath(env, rng, noise=(0.0, 0.0, 0.05, 0.1, 0.2, 0.3, 0.45, 0.6))
 
 
 def roaming(env: gym.Env[Any, Any], rng: np.random.Generator) -> ShortestPath:
-    """So often random that it also looks back, and leaves the goal's room again."""
+    """Mostly random, so that it also turns back and leaves the goal's room."""
     return ShortestPath(env, rng, noise=(0.1, 0.5, 0.7, 0.8, 0.9))
 
 
 class Lingering(ShortestPath):
-    """Flawless up to the goal. If the episode goes on after that, it has no plan left, and moves at random."""
+    """Optimal up to the goal. If the episode goes on after that, it has no plan left, and moves at random."""
 
     def __call__(self, observation: Any) -> int:
         action = super().__call__(observation)
         if tuple(self._world.agent_pos) == find(self._world, Goal):
-            self._noise, self._stray_actions = 1.0, len(_MOVES)
+            self._noise, self._random_actions = 1.0, len(_MOVES)
         return action

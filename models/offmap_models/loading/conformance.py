@@ -1,4 +1,4 @@
-"""Checking that a world model keeps the promises of its interface, on seeded random steps."""
+"""Checks that a world model follows the rules of its interface, on seeded random steps."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -81,7 +81,7 @@ def fingerprint(world: WorldModel) -> list[list[float]]:
 
 
 @contextmanager
-def _blamed(rule: str, doing: str) -> Iterator[None]:
+def _errors_break(rule: str, doing: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -92,7 +92,7 @@ def _blamed(rule: str, doing: str) -> Iterator[None]:
 def _copied(world: WorldModel) -> WorldModel:
     if not isinstance(world, WorldModel):
         raise NonConformant("shapes", f"it is a {type(world).__name__}, not an offmap_models.WorldModel")
-    with _blamed("shapes", "copying it"):
+    with _errors_break("shapes", "copying it"):
         return deepcopy(world).cpu().eval()
 
 
@@ -114,7 +114,7 @@ def _random_rows(spaces: Spaces) -> list[_Inputs]:
 
 
 def _initial_states(world: WorldModel, batch: int) -> Tensor:
-    with _blamed("shapes", "initial_state"):
+    with _errors_break("shapes", "initial_state"):
         state = world.initial_state()
     if not isinstance(state, Tensor) or state.ndim != 1 or state.dtype != torch.float32:
         raise NonConformant("shapes", "initial_state must return a float32 tensor with one axis")
@@ -124,7 +124,7 @@ def _initial_states(world: WorldModel, batch: int) -> Tensor:
 def _call(world: WorldModel, state: Tensor, inputs: _Inputs, h: Tensor | None, rule: str) -> dict[str, Tensor]:
     """One step's outputs by name, each with a row for every agent."""
     given = deepcopy(inputs)
-    with _blamed(rule, f"step, on a batch of {len(state)},"):
+    with _errors_break(rule, f"step, on a batch of {len(state)},"):
         following, prediction = world.step(state.clone(), given.observation, given.action, h)
     before, after = ([each.action, *each.observation.values()] for each in (inputs, given))
     if not all(torch.equal(old.nan_to_num(), new.nan_to_num()) for old, new in zip(before, after, strict=True)):
@@ -224,7 +224,7 @@ def _check_isolation_from_nan(world: WorldModel) -> None:
     if world.spaces.actions.kind == "continuous":
         spoiled.action[-1] = torch.nan
     ours, theirs = (_rows(_call(world, state, each, None, "batch independence"), others) for each in (inputs, spoiled))
-    _require_same("batch independence", ours, theirs, "is spoiled by a NaN in another agent's step")
+    _require_same("batch independence", ours, theirs, "is changed by a NaN in another agent's step")
 
 
 def _check_own_h(world: WorldModel, state: Tensor, inputs: _Inputs) -> None:
@@ -234,7 +234,7 @@ def _check_own_h(world: WorldModel, state: Tensor, inputs: _Inputs) -> None:
 
 
 def _check_bounded_state(world: WorldModel) -> None:
-    """On inputs that repeat, a state that still climbs at its early pace will climb for ever."""
+    """On repeating inputs, a state that still grows at its early rate is taken to be unbounded."""
     state, rows, sizes = _initial_states(world, 1), _random_rows(world.spaces), []
     for row in range(_LONG_RUN):
         state = _step(world, state, rows[row and 1 + row % (_ROWS - 1)].rows([0]))["state"]
@@ -250,5 +250,5 @@ def _check_export(world: WorldModel) -> None:
     from offmap_models.engines.export import export
 
     for h_size in {0, world.h_size}:
-        with _blamed("export", "tracing it to ONNX"):
+        with _errors_break("export", "tracing it to ONNX"):
             export(ScoringGraph(world, h_size))

@@ -1,4 +1,4 @@
-"""From what a user calls a model to the model."""
+"""Opens a model by the name that a user gives."""
 
 import re
 from pathlib import Path

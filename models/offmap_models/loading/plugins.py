@@ -50,7 +50,7 @@ def _make(reference: str) -> WorldModel:
 
 
 def _describe(world: WorldModel) -> Description:
-    """As it will read back from `model.json`."""
+    """Encoded and decoded, so that it compares equal to one read from `model.json`."""
     config = {"fingerprint": fingerprint(world)}
     described = Description(MODEL_FORMAT, PLUGIN, config, world.spaces, world.h_size, _checksum(world))
     return msgspec.json.decode(msgspec.json.encode(described, enc_hook=lambda number: number.item()), type=Description)
@@ -75,5 +75,5 @@ def _change(stored: Description, made: Description) -> str | None:
     then, now = (np.array(each.config.get("fingerprint", [])) for each in (stored, made))
     # Other hardware rounds differently, which may flip a near-tie between classes in a row or two.
     if then.shape != now.shape or np.isclose(then, now, 1e-3, 1e-5).all(1).mean() < 0.5:
-        return "computes something else than"
+        return "gives other outputs than"
     return None

@@ -19,7 +19,7 @@ class Layer(nn.Module):
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
-        # [frames back, head, asking slot, answering slot]. Slot k predicts the token that enters at slot k + 1, and
+        # [frames back, head, query slot, key slot]. Slot k predicts the token that enters at slot k + 1, and
         # most heads begin by looking at that token in an earlier frame, which otherwise takes long to discover.
         bias = torch.zeros(window + 1, heads, slots, slots)
         for head in range(heads - 1):

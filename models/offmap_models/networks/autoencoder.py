@@ -1,4 +1,4 @@
-"""Whole observations to embeddings and back, in the environment's units."""
+"""Encodes observations to embeddings, and decodes states to observations in the environment's units."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -11,10 +11,10 @@ from offmap_models.networks.config import RSSMConfig
 from offmap_models.networks.images import ConvDecoder, ConvEncoder, PatchDecoder, PatchEncoder
 from offmap_models.networks.layers import mlp
 
-# Small things that move in a still scene must count for enough to be worth encoding.
-# The floor keeps a camera's noise from being magnified too.
+# Pixels are divided by their deviation, so that small moving things matter to the loss.
+# This floor keeps a camera's noise from being magnified too.
 _SMALLEST_PIXEL_SCALE = 8.0
-# A few standardised features would otherwise cost less to ignore than to encode.
+# Magnifies features. Otherwise the model would ignore them, because their error would be smaller than the KL cost.
 _FEATURE_SCALE = 0.25
 
 
@@ -42,7 +42,7 @@ class Codec(nn.Module, ABC):
 
 
 class Scale(nn.Module):
-    """One key's normalisation. Images lose their mean image, so that small moving things stand out."""
+    """One key's normalisation. The mean image is subtracted from images, so that small moving things stand out."""
 
     centre: Tensor
     spread: Tensor

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 MOST_LAYERS = 256
 Layers: TypeAlias = Annotated[int, Field(ge=1, le=MOST_LAYERS)]
-"""A count that a model loops over. Other sizes are checked against the weights before anything is allocated."""
+"""A count that a model loops over. Other sizes are limited by the size of the stored weights."""
 
 
 class Stored(BaseModel):

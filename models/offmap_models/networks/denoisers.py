@@ -1,6 +1,6 @@
 """Networks that estimate a clean plane from a noisy one and the planes before it.
 
-Each has two stages. `read` digests the history once a step, and gives a summary for all the planes to share.
+Each has two stages. `read` encodes the history once a step, and gives a summary for all the planes to share.
 `forward` runs once for each noise level, `sigma`, which is [batch, 1, 1, 1].
 """
 

@@ -59,8 +59,8 @@ class PatchDecoder(nn.Module):
         codes = self._rows * self._columns * self._depth
         self.spread = mlp(config, config.deter + config.stoch, config.hidden, 1, codes).append(nn.ReLU())
         self.tile = nn.Linear(self._depth, TILE * TILE * shape[2])
-        # Every code starts switched on, drawing the mean image. From a random start the quickest way to that
-        # image is to switch them all off, and in a still scene they never come back.
+        # Start with every ReLU active and the output at the mean image. From a random start, training reaches
+        # that image by turning all the ReLUs off, and in a still scene they never recover.
         with torch.no_grad():
             self.spread[-2].get_parameter("weight").mul_(0.1)
             self.spread[-2].get_parameter("bias").fill_(0.5)
@@ -79,7 +79,7 @@ class PatchDecoder(nn.Module):
         return _cropped(images.reshape(-1, height, width, channels), self._shape, height, width)
 
     def squared_error(self, features: Tensor, tiles: Tensor) -> Tensor:
-        """Of each row's tiles. The square is multiplied out, since drawing the images would take half of an update."""
+        """Each row's squared error. The square is expanded, since decoding images would double an update's time."""
         codes, weight, bias = self.spread(features).reshape(-1, self._depth), self.tile.weight, self.tile.bias
         along = torch.addmm(bias @ weight, tiles, weight, alpha=-1)
         errors: Tensor = (codes * torch.addmm(along, codes, weight.T @ weight, beta=2)).sum(1)

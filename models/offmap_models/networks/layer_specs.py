@@ -1,4 +1,4 @@
-"""Networks as data: a stack is a list of layers that `model.json` spells out. Feature maps are channels first."""
+"""Layers as `model.json` describes them. A stack is a list of layers. Feature maps are channels first."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -27,7 +27,7 @@ def mlp(config: RSSMConfig, inputs: int, units: int, layers: int, outputs: int |
 
 
 class DreamerGRU(nn.Module):
-    """Not `nn.GRUCell`: one norm covers all three gates, and the update gate leans towards keeping the state."""
+    """Unlike `nn.GRUCell`, one norm covers all three gates, and the update gate is biased towards keeping the state."""
 
     def __init__(self, inputs: int, units: int) -> None:
         super().__init__()
@@ -48,7 +48,7 @@ def gated(deter: Tensor, reset: Tensor, candidate: Tensor, update: Tensor) -> Te
 
 def mode(logits: Tensor) -> Tensor:
     """The likeliest class of each group, one-hot and flattened."""
-    # As plain numbers, so that a trace holds no nodes to find them out.
+    # Python ints, so that the traced graph holds constants and does not compute the sizes.
     groups, classes = map(int, logits.shape[-2:])
     chosen = logits.argmax(-1, keepdim=True) == torch.arange(classes, device=logits.device)
     return chosen.to(logits.dtype).reshape(-1, groups * classes)

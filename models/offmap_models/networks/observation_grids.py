@@ -1,4 +1,4 @@
-"""Any observation as normalised planes, and planes as tiles: what the transformer and the denoisers work on."""
+"""Observations as normalised 2-D arrays ("planes"), and planes as tiles, for the transformer and the denoisers."""
 
 import math
 from collections.abc import Mapping, Sequence

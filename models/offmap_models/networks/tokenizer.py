@@ -16,7 +16,7 @@ from offmap_models.networks.residual import ResidualBlock, convolution, group_no
 _GRID = 4
 _CONV_LEVELS = 4
 _COMMITMENT = 0.25
-# Turns cosines into logits. An encoding that sits on its code gives the other codes next to nothing.
+# Turns cosines into logits. An encoding that matches a code gives the others almost no probability.
 _SHARPNESS = 50.0
 
 

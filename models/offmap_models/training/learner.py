@@ -1,4 +1,4 @@
-"""One gradient update. On CUDA it is captured once and replayed, since small models are bound by launches."""
+"""One gradient update. On CUDA it is captured once and replayed, since kernel launches limit small models."""
 
 from collections.abc import Callable
 from functools import partial
@@ -62,7 +62,7 @@ class Learner:
             self._fields = [tensor.to(self._device) for tensor in self._tensors(rows)]
             (self._warm_up_or_capture if self._captures else self._descend)()
         if isinstance(self.optimizer, Soap):
-            self.optimizer.study()
+            self.optimizer.update_bases()
         return self._figures
 
     def _warm_up_or_capture(self) -> None:

@@ -81,13 +81,13 @@ def fit(
 
 
 def _schedule(updates: int, done: float) -> float:
-    """Flat, then falling to almost nothing: the fall is what makes reconstructions sharp."""
+    """A warm-up, a constant rate, then a linear fall to almost zero. The fall makes reconstructions sharp."""
     return min(1.0, (updates + 1) / _WARM_UP_UPDATES, 0.01 + 2 * (1 - done))
 
 
 @contextmanager
 def _deferred_interrupts() -> Iterator[threading.Event]:
-    """An update cut in half would leave the weights and the optimiser out of step."""
+    """Delays Ctrl-C and SIGTERM, since half an update would leave the weights and the optimiser inconsistent."""
     interrupted = threading.Event()
     kinds = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {kind: signal.signal(kind, lambda *_: interrupted.set()) for kind in kinds}

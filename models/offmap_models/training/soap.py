@@ -13,7 +13,7 @@ _MEAN_KEEP, _SQUARE_KEEP, _COVARIANCE_KEEP = 0.9, 0.99, 0.95
 _EPSILON = 1e-6
 _LONGEST_SIDE = 520
 _SMALL_MATRIX = 20_000
-_STUDY_EVERY, _TURN_EVERY = 2, 20
+_COVARIANCE_EVERY, _ROTATE_EVERY = 2, 20
 
 
 def _axes(weight: Tensor) -> list[int]:
@@ -28,11 +28,11 @@ def _times(values: Tensor, matrix: Tensor, axis: int) -> Tensor:
 
 
 class Soap(torch.optim.Optimizer):
-    """`step` is the same work every time, so that CUDA can capture it. Call `study` after each."""
+    """`step` is the same work every time, so that CUDA can capture it. Call `update_bases` after each."""
 
     def __init__(self, parameters: Iterable[Tensor], rate: Tensor, weight_decay: float) -> None:
         super().__init__(parameters, {})
-        self._rate, self._weight_decay, self._studied = rate, weight_decay, 0
+        self._rate, self._weight_decay, self._calls = rate, weight_decay, 0
         for weight in self.param_groups[0]["params"]:
             state = self.state[weight]
             state.update(step=weight.new_zeros(()), mean=torch.zeros_like(weight), square=torch.zeros_like(weight))
@@ -59,21 +59,21 @@ class Soap(torch.optim.Optimizer):
             weight.mul_(1 - self._rate * self._weight_decay).addcmul_(change, size, value=-1)
 
     @torch.no_grad()
-    def study(self) -> None:
-        """Learns the gradients' covariances, and now and then turns the bases to fit them."""
-        count, self._studied = self._studied, self._studied + 1
-        if count % _STUDY_EVERY:
+    def update_bases(self) -> None:
+        """Updates the gradients' covariances, and every few calls rotates the bases to their eigenvectors."""
+        count, self._calls = self._calls, self._calls + 1
+        if count % _COVARIANCE_EVERY:
             return
         for weight, gradient, state in self._trained():
             for axis in _axes(weight):
                 # A gradient that is not finite is reported by the training loop, and must not fail here first.
                 lines = (gradient.T if axis else gradient).nan_to_num(0, 0, 0)
                 state[f"covariance_{axis}"].addmm_(lines, lines.T, beta=_COVARIANCE_KEEP)
-                if count % _TURN_EVERY == 0:
-                    _turn(state, axis)
+                if count % _ROTATE_EVERY == 0:
+                    _rotate(state, axis)
 
 
-def _turn(state: dict[str, Tensor], axis: int) -> None:
+def _rotate(state: dict[str, Tensor], axis: int) -> None:
     # In single precision, LAPACK can fail to converge on the many zero eigenvalues of unused units.
     basis = torch.linalg.eigh(state[f"covariance_{axis}"].double()).eigenvectors.float()
     turn = state[f"basis_{axis}"].T @ basis

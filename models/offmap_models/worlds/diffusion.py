@@ -24,12 +24,12 @@ from offmap_models.worlds.interface import Prediction, Sequences, TrainableWorld
 _TILE = 8
 _LOG_SIGMA_DEVIATION = 1.2
 _SMALLEST_GAP = 1e-3
-# Gives features the spread that the noise levels are made for. Any louder, and they show through the noise.
+# Scales features to the spread that the noise levels assume. With a larger gain, the noise would not hide them.
 _FEATURE_GAIN = 0.125
 
 
 class DiffusionConfig(Stored):
-    """Stored in `model.json`. `sigmas` are the sampler's noise levels; `post_sigma` is what a seen frame gets."""
+    """Stored in `model.json`. `sigmas` are the sampler's noise levels; `post_sigma` is added to a seen frame."""
 
     frames: Layers
     images: Literal["tile", "unet"]
@@ -74,7 +74,7 @@ class Diffusion(TrainableWorldModel):
         self._row_size = self._lead + sum(self._sizes)
         self.embed_actions = nn.Linear(config.frames * self._lead + spaces.actions.width, config.units)
         self.share = nn.Sequential(nn.SiLU(), nn.Linear(config.units, config.units), nn.SiLU())
-        # Drawn once and stored with the weights, so that every replay on every machine repeats.
+        # Drawn once and stored with the weights, so that scores repeat on every machine.
         self.register_buffer("noise", torch.randn(1, sum(self._sizes)))
 
     def initial_state(self) -> Tensor:
@@ -88,7 +88,7 @@ class Diffusion(TrainableWorldModel):
         return torch.cat([torch.ones_like(action[:, :1]), action, *(plane.flatten(1) for plane in planes)], 1)
 
     def contexts(self, rows: Sequence[Tensor], action: Tensor) -> list[list[Tensor]]:
-        """What each plane's denoiser knows of the earlier rows and of the action taken since."""
+        """Each denoiser's conditioning, from the earlier rows and the action taken since."""
         histories = zip(*(self._as_planes(row[:, self._lead :]) for row in rows), strict=True)
         read = [denoiser.read(list(history)) for denoiser, history in zip(self._denoisers, histories, strict=True)]
         actions = self.embed_actions(torch.cat([*(row[:, : self._lead] for row in rows), action], 1))
@@ -114,7 +114,7 @@ class Diffusion(TrainableWorldModel):
     def _sample(
         self, index: int, start: Tensor, noise: Tensor, context: list[Tensor], sigmas: Sequence[float]
     ) -> Tensor:
-        """Buries `start` in noise, and takes Euler steps back down to none."""
+        """Adds noise to `start`, then removes it in Euler steps."""
         plane = start + sigmas[0] * noise
         for sigma, following in pairwise([*sigmas, 0]):
             clean = self._denoisers[index](plane, noise.new_full((1, 1, 1, 1), sigma), context)
@@ -144,7 +144,7 @@ class Diffusion(TrainableWorldModel):
             for denoiser, plane, context in zip(self._denoisers, planes, contexts, strict=True)
         ]
         error = torch.stack(errors).sum(0)
-        # EDM's weights, under which every noise level starts out equally hard.
+        # EDM's weights, which give every noise level the same loss at the start of training.
         weights = sigma.flatten() ** -2 + SIGMA_DATA**-2
         return 0.5 * (weights * error).mean(), {"reconstruction": 0.5 * error.mean()}
 

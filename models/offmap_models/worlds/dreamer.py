@@ -1,4 +1,4 @@
-"""The one network behind every imported Dreamer. Frameworks differ only in the stacks that its config lists."""
+"""The network of every imported Dreamer. Frameworks differ only in the layers that its config lists."""
 
 from collections.abc import Mapping
 
@@ -72,7 +72,7 @@ class DreamerCoders(Codec):
     def fit_scales(self, observation: Mapping[str, Tensor]) -> None:
         """The scales are those that the weights were trained with."""
 
-    def _squashed(self, name: str, value: Tensor, by_symlog: bool) -> Tensor:
+    def _maybe_symlog(self, name: str, value: Tensor, by_symlog: bool) -> Tensor:
         return symlog(value) if by_symlog and self._keys[name].kind == "vector" else value
 
     def encode(self, observation: Mapping[str, Tensor]) -> Tensor:
@@ -81,7 +81,7 @@ class DreamerCoders(Codec):
             pixels = torch.cat([observation[name] for name in self._images], -1)
             parts.append(self.image_encoder((pixels / 255 - 0.5).permute(0, 3, 1, 2)))
         if self._others:
-            values = [self._squashed(name, observation[name], self._config.symlog_inputs) for name in self._others]
+            values = [self._maybe_symlog(name, observation[name], self._config.symlog_inputs) for name in self._others]
             parts.append(self.vector_encoder(torch.cat(values, -1)))
         return torch.cat(parts, -1)
 
@@ -102,7 +102,7 @@ class DreamerCoders(Codec):
         return symexp(value) if self._config.symlog_outputs and self._keys[name].kind == "vector" else value
 
     def _target(self, name: str, value: Tensor) -> Tensor:
-        return value / 255 if name in self._channels else self._squashed(name, value, self._config.symlog_outputs)
+        return value / 255 if name in self._channels else self._maybe_symlog(name, value, self._config.symlog_outputs)
 
     def decode(self, features: Tensor) -> dict[str, Tensor]:
         return {name: self._unscaled(name, value) for name, value in self._decode_scaled(features).items()}
@@ -114,8 +114,8 @@ class DreamerCoders(Codec):
         return total
 
 
-def _blank_head(features: int) -> nn.Sequential:
-    """No score needs rewards, so these heads are not imported. At zero they cannot disturb the first updates."""
+def _zero_head(features: int) -> nn.Sequential:
+    """No score needs rewards, so these heads are not imported. Zero weights keep them from disturbing fine-tuning."""
     head = nn.Sequential(nn.Linear(features, 1))
     for parameter in head.parameters():
         nn.init.zeros_(parameter)
@@ -135,8 +135,8 @@ class Dreamer(LatentModel):
         self.post_from_deter = nn.Linear(config.deter, config.post_units, bias=False)
         self.post_from_embedding = nn.Linear(config.embedding_size, config.post_units)
         self.post_net = build_stack(config.post_net)
-        self.reward_head = _blank_head(config.deter + config.stoch)
-        self.discount_head = _blank_head(config.deter + config.stoch)
+        self.reward_head = _zero_head(config.deter + config.stoch)
+        self.discount_head = _zero_head(config.deter + config.stoch)
 
     def initial_state(self) -> Tensor:
         if self.start is None:

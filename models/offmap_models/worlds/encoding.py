@@ -1,4 +1,4 @@
-"""From the fields of a step to the tensors that a world model takes."""
+"""Converts a step's fields to the tensors that a world model takes."""
 
 from collections.abc import Mapping
 

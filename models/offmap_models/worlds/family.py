@@ -54,7 +54,7 @@ class Fitted:
 class Family:
     """`build` makes an untrained model from the spaces and a `config`, and `fit` makes a trained one.
 
-    Loading a model runs `build` on torch's meta device first, so it must not read any tensor's values.
+    Loading a model runs `build` too, and then fills in the stored weights.
     A family with no network has no `build`, and one that is only imported has no `fit`.
     """
 

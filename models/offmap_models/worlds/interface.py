@@ -1,4 +1,4 @@
-"""All that offmap asks of a world model."""
+"""The interface of a world model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -11,11 +11,11 @@ from offmap.spaces import Spaces
 
 @dataclass(frozen=True)
 class Prediction:
-    """What a model makes of one step. Leave out what it lacks: the scores that need it are then null.
+    """A model's outputs for one step. Leave out any field that it lacks: the scores that need it are then null.
 
     The latents are log-probabilities, [batch, groups, classes]; `_0` marks the empty history, with a batch
     of 1 if it is the same for every agent. `expected` is the observation as predicted before it was seen, and
-    `reconstructed` as explained afterwards, both in the observation's own layout and units. `scores` are
+    `reconstructed` as decoded after seeing it, both in the observation's own layout and units. `scores` are
     further channels for the halting rule, [batch] each, where larger is stranger. `extras` are arrays for score
     sources to read, [batch, ...] each; the graph outputs them under their own names.
     """

@@ -1,4 +1,4 @@
-"""What every recurrent state-space model shares. Its state is [deter, stoch]: h_t, then z_t."""
+"""The base of the recurrent state-space models. The state is [deter, stoch]: h_t, then z_t."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -17,9 +17,9 @@ from offmap_models.worlds.interface import Prediction, Sequences, TrainableWorld
 
 
 def distinct(imagined: Tensor, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`state`, then the rows of `imagined` that differ from it; those rows' numbers; and each imagined row's place.
+    """Returns the states to decode, the rows where `imagined` differs, and where each imagined row is in the first.
 
-    In most nominal steps the prior's mode is the posterior's, and one decoding serves both.
+    The states to decode are `state`, then the differing rows. Most nominal rows do not differ, which halves the work.
     """
     differs = (imagined - state).amax(1).long()
     differing, batch = differs.nonzero().reshape(-1), state.shape[0]
@@ -28,7 +28,7 @@ def distinct(imagined: Tensor, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class LatentModel(TrainableWorldModel):
-    """A subclass builds the networks below, and says how h_t follows from the step before."""
+    """A subclass builds the networks below, and implements `advance`."""
 
     coders: Codec
     prior_net: nn.Sequential
@@ -68,7 +68,7 @@ class LatentModel(TrainableWorldModel):
         return ((1 - unimix) * logits.softmax(-1) + unimix / self.config.classes).log()
 
     def empty_history(self) -> Tensor:
-        """h_0, with a batch of 1. Row 0's is the only empty state that the posterior is trained on."""
+        """h_0, with a batch of 1. It is row 0's state, the only empty one that the posterior is trained on."""
         state = self.initial_state()[None]
         if self.config.h_0 == "zeros":
             return state.new_zeros(1, self.config.deter)
@@ -77,7 +77,7 @@ class LatentModel(TrainableWorldModel):
     def infer(
         self, state: Tensor, prepared: Mapping[str, Tensor], action: Tensor, h: Tensor | None
     ) -> tuple[Tensor, Tensor, Prediction]:
-        """The next state as the prior and the posterior have it, and their distributions."""
+        """The next state by the prior, the next state by the posterior, and the latents' distributions."""
         deter = self.advance(state, action) if h is None else h
         deter_0, embedding = self.empty_history(), self.post_from_embedding(self.coders.encode(prepared))
         prior, post = self.prior(deter), self.post(deter, embedding)
@@ -92,8 +92,8 @@ class LatentModel(TrainableWorldModel):
         return state, replace(latents, expected=expected, reconstructed=reconstructed)
 
     def _decode_both(self, imagined: Tensor, state: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """As one batch, which reads the decoder's weights once."""
-        # A CUDA graph cannot vary its sizes, and decoding vectors costs less than finding out.
+        """Decodes both as one batch, so that the decoder's weights are read once."""
+        # A CUDA graph cannot vary its sizes, and for vectors the search for equal rows costs more than it saves.
         if state.is_cuda or all(key.kind != "image" for key in self.spaces.observations.values()):
             halves = {name: both.chunk(2) for name, both in self.coders.decode(torch.cat([imagined, state])).items()}
             return {name: half[0] for name, half in halves.items()}, {name: half[1] for name, half in halves.items()}

@@ -3,7 +3,7 @@
 The latent is the state itself, so `kl` is the prediction error -log T(s'|s, a). That misses a change in how often
 the usual outcomes occur: a frozen lake that stops being slippery surprises at no single step. The score `drift`
 therefore compares the episode's recent outcomes with those expected. It pools them over states by action and by
-move, s' - s, which on a grid is the direction.
+move, s' - s, which on a grid is the direction. It is a G statistic on counts that decay each step.
 """
 
 from collections.abc import Mapping
@@ -23,12 +23,12 @@ from offmap_models.worlds.interface import Prediction, WorldModel
 
 _MOST_CELLS = 1 << 24
 _CERTAIN_LOG = -80.0
-# Added to each tally, so that a single rare move is not yet a drift.
+# Added to each count of moves, so that a single rare move does not look like drift.
 _TALLY_PRIOR = 0.5
 
 
 class TabularConfig(Stored):
-    """`prior` is the number of imagined visits that each row spreads over all states. `moves` are tallied apart."""
+    """`prior` is a pseudo-count for each row, spread over all states. `moves` is how many are counted singly."""
 
     prior: PositiveFloat = 1.0
     moves: PositiveInt = 8
@@ -36,7 +36,7 @@ class TabularConfig(Stored):
 
 
 class Tabular(WorldModel):
-    """An agent's state is [s, the moves seen, the moves expected], the last two by action and move."""
+    """An agent's state is [s, the moves seen, the moves expected]. Moves are counted by action, and decay each step."""
 
     counts: Tensor
     starts: Tensor
@@ -62,7 +62,7 @@ class Tabular(WorldModel):
         self.register_buffer("offsets", torch.zeros(config.moves))
 
     def fill(self, counts: Tensor, starts: Tensor) -> None:
-        """From how often each [s, a, s'] and each first state was seen."""
+        """Sets the table from the counts of each [s, a, s'] and of each first state."""
         self.counts.copy_(counts)
         self.starts.copy_(starts)
         index = torch.arange(self._states)
@@ -82,7 +82,7 @@ class Tabular(WorldModel):
         row = self.counts.flatten(0, 1).index_select(0, source * self._actions + action.argmax(1)) * acted
         smoothed = row + (1 - acted) * self.starts + self.config.prior / self._states
         expected = smoothed / smoothed.sum(1, keepdim=True)
-        # A row that was never visited expects nothing, and adds to neither tally.
+        # A state and action that were never seen have no expectation, so they add to neither count.
         visits = row.sum(1, keepdim=True)
         shares = [arrived * (visits > 0), row / visits.clamp(min=1e-6)]
         added = [(action[:, :, None] * self._by_move(source, share)[:, None]).flatten(1) for share in shares]
@@ -96,7 +96,7 @@ class Tabular(WorldModel):
         )
 
     def _by_move(self, source: Tensor, shares: Tensor) -> Tensor:
-        """Shares of the next states, as shares of the commonest moves and of all others together."""
+        """Converts probabilities of next states to probabilities of the commonest moves, and of all others together."""
         targets = source[:, None] + self.offsets.long()
         inside = (targets >= 0) & (targets < self._states)
         common = shares.gather(1, targets.clamp(0, self._states - 1)) * inside

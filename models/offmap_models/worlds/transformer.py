@@ -1,6 +1,9 @@
 """A world model in the manner of IRIS (Micheli et al. 2023): a tokenizer, and a transformer that predicts its tokens.
 
 A frame is its action's token, then the observation's. The state is [which cached frames are filled, the cache].
+Unlike IRIS, codes are short unit vectors, and there is no perceptual loss, tokenizer attention, dropout or reward head.
+A frame's earlier tokens are the seen ones, so it is scored in one pass, and `expected` shows each tile as predicted
+once the tiles before it were seen.
 """
 
 import math
@@ -87,7 +90,7 @@ class Transformer(TrainableWorldModel):
         )
 
     def _advance(self, state: Tensor, vectors: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """One pass over the frame twice: as the next of this episode, and as row 0 of another."""
+        """Predicts the frame twice in one pass: with this episode's history, and with none."""
         filled, cache = state[:, : self.config.window], state[:, self.config.window :]
         present = torch.ones_like(filled[:, :1])
         tokens = torch.cat([self.embed(vectors, action), self.embed(vectors, torch.zeros_like(action))], 1)
@@ -98,7 +101,7 @@ class Transformer(TrainableWorldModel):
         return torch.cat([filled[:, 1:], present, *kept], 1), prior, prior_0
 
     def priors(self, vectors: Tensor, action: Tensor, first: Tensor) -> Tensor:
-        """Along whole sequences, with no cache. `first` is [batch, time], and the rest have those axes flattened."""
+        """Whole sequences' priors, with no cache. `first` is [batch, time]; the rest have those axes flattened."""
         tokens = self.embed(vectors, action).reshape(len(first), -1, self.config.width)
         return self._log_probabilities(self.core(tokens, first.cumsum(1))[0])
 

@@ -52,8 +52,11 @@ def test_pendulum_from_nothing_to_a_caught_change_of_gravity(cli, tmp_path):
     record(gym.make("Pendulum-v1", g=15), tmp_path / "heavy", 10, seed=1)
     replays = lines(cli("replay", tmp_path / "m", tmp_path / "heavy", "--json"))
     assert all(line["halt_step"] is not None for line in replays)
+    record(gym.make("Pendulum-v1"), tmp_path / "fresh", 20, seed=2)
+    fresh = lines(cli("replay", tmp_path / "m", tmp_path / "fresh", "--json"))
+    assert sum(line["halt_step"] is not None for line in fresh) <= 3, "one in 20 is the budget"
     assert {len(line[name]) for line in replays for name in ("kl", "kl_bound", "pp_mare", "cusum")} == {201}
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["heavy", "logs", "m"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["fresh", "heavy", "logs", "m"]
 
 
 class Robot(gym.Env):
@@ -186,6 +189,7 @@ def test_replay_says_why_and_halts_at_a_nan(cli, toy, tmp_path):
     assert "is 1e+09 where" in novel[0]["reason"]
     assert (invalid["halt_step"], invalid["cause"], invalid["kl"][1]) == (1, "invalid", None)
     assert "3 of 3 episodes halted" in cli("replay", toy.model, tmp_path).out
+    assert "0 of 130 episodes halted" in cli("replay", toy.model, toy.episodes).out
     training = cli("train", tmp_path / "nan.npz", "--out", tmp_path / "m")
     assert training.status == 2
     assert 'nan.npz: in row 1, "state" holds NaN' in training.err

@@ -12,13 +12,15 @@ from scipy import stats
 from offmap.spaces import Actions, Key, Spaces
 from offmap_models.detection.budget import Budget
 from offmap_models.drills.playing import play
-from offmap_models.lab import doorkey, dreamer
+from offmap_models.lab import doorkey
+from offmap_models.lab.baselines.common import Sample, fitted
+from offmap_models.lab.baselines.distances import FrameDifference
+from offmap_models.lab.baselines.riqn import RIQN, two_sided_cusum
 from offmap_models.lab.benchmark import metrics, suites
-from offmap_models.lab.benchmark.baselines import FrameDifference, Sample, fitted
 from offmap_models.lab.benchmark.methods import methods
-from offmap_models.lab.benchmark.riqn import RIQN, two_sided_cusum
 from offmap_models.lab.benchmark.scores import Scores
 from offmap_models.lab.catalog import make_policy
+from offmap_models.lab.dreamer import agent as dreamer
 from offmap_models.loading.open_model import open_model
 from offmap_models.logs.formats import find_episodes
 from offmap_models.monitoring.detector import Detector
@@ -162,7 +164,7 @@ def test_the_shipped_model_passes_a_drill_on_its_camera(cli):
     ("args", "complaint"),
     [
         ([TOY, "--fault", "rust"], "unknown fault rust"),
-        ([TOY, "--fault", "occlusion"], "watches no sensor"),
+        ([TOY, "--fault", "occlusion"], "detections no sensor"),
         ([TOY, "--onset", 21], "must come before"),
         (["CartPole-v1"], "but model toy takes 3"),
     ],

@@ -8,7 +8,7 @@ from scipy.optimize import minimize_scalar
 
 from offmap_models.lab.catalog import make_env
 from offmap_models.lab.janus import changes, grid, study, summary
-from offmap_models.lab.janus.agents import Tables, draw_luck, returns, value_iteration
+from offmap_models.lab.janus.agents import Tables, draw_uniforms, returns, value_iteration
 
 
 def test_the_grid_is_a_gymnasium_environment_that_switches_regime():
@@ -32,7 +32,7 @@ def test_without_slips_the_planner_takes_the_fourteen_steps():
     slips = np.eye(4)[None]
     truth = grid.transitions(slips)
     policy = value_iteration(truth, truth @ grid.ARRIVAL_REWARDS)
-    assert returns(policy, slips, draw_luck(np.random.default_rng(0), 5)[None]) == pytest.approx(13 * -0.1 + 1)
+    assert returns(policy, slips, draw_uniforms(np.random.default_rng(0), 5)[None]) == pytest.approx(13 * -0.1 + 1)
 
 
 def test_the_tabular_update_minimises_the_log_loss_plus_the_ewc_penalty():
@@ -52,7 +52,7 @@ def test_the_tabular_update_minimises_the_log_loss_plus_the_ewc_penalty():
 
 def test_an_unchanged_regime_is_not_found_and_a_reversed_one_is():
     policy, slip = np.full((grid.STATES, 4), 0.25), grid.draw_slips(0, (8, 1, 1))[0]
-    same, other = (changes.watch_change(policy, slip, after, np.random.default_rng(0)) for after in (slip, slip[::-1]))
+    same, other = (changes.detect_change(policy, slip, after, np.random.default_rng(0)) for after in (slip, slip[::-1]))
     assert same["all"].found <= 0.3 < 0.9 <= other["all"].found
     assert same["all"].false_alarms <= 0.05
 

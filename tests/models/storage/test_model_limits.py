@@ -36,7 +36,8 @@ IDENTITY = {"type": "operation", "name": "identity"}
 HUGE_LINEAR = {"type": "linear", "inputs": 10**6, "outputs": 10**6, "bias": False}
 CASES = [
     ("toy", "config.mlp_layers", "1000000", "less than or equal to 256"),
-    ("toy", "config.hidden", str(10**6), "but the stored one is"),
+    ("toy", "config.hidden", str(10**6), "needs far more than"),
+    ("toy", "config.hidden", "17", "but the stored one is 16x19"),
     ("toy", "config.hidden", str(10**30), "cannot be loaded"),
     ("toy", "config.hidden", nested(500), "nested deeper than the limit of 32"),
     ("toy", "origin.note", nested(100_000), "nested"),
@@ -49,13 +50,13 @@ CASES = [
     ("toy", "h_size", "17", "its config gives 16"),
     ("toy", "family", '"oracle"', "no model family 'oracle'"),
     ("transformer", "config.layers", "1000000", "less than or equal to 256"),
-    ("transformer", "config.window", str(10**9), "but the stored one is"),
+    ("transformer", "config.window", str(10**9), "needs far more than"),
     ("diffusion", "config.sigmas", layers(1000, 1.0), "at most 256 items"),
     ("diffusion", "config.frames", "1000000", "less than or equal to 256"),
-    ("tabular", "config.moves", str(10**10), "but the stored one is"),
+    ("tabular", "config.moves", str(10**10), "needs far more than"),
     ("dreamer", "config.core_repeats", "1000000", "less than or equal to 256"),
     ("dreamer", "config.prior_net", layers(50_000, IDENTITY), "but the limit is 20,000"),
-    ("dreamer", "config.prior_net", layers(1, HUGE_LINEAR), "but the stored one is"),
+    ("dreamer", "config.prior_net", layers(1, HUGE_LINEAR), "needs far more than"),
     ("dreamer", "config.blocks", "7", "fails on its first step"),
 ]
 

@@ -33,7 +33,7 @@ def test_it_fits_an_ill_conditioned_problem_sooner_than_adam():
     assert final_loss(partial(Soap, weight_decay=0)) < final_loss(ADAM) / 1.5
 
 
-def test_until_it_has_studied_it_is_adam(monkeypatch):
+def test_until_it_has_calls_it_is_adam(monkeypatch):
     monkeypatch.setattr(Soap, "study", lambda self: None)
     assert final_loss(partial(Soap, weight_decay=0.01)) == pytest.approx(
         final_loss(partial(ADAM, weight_decay=0.01)), 0.01

@@ -38,7 +38,7 @@ class Catches:
 
 @dataclass(frozen=True)
 class FalseHalts:
-    """On fresh nominal episodes. A sound rule halts more than `false_halts_allowed` once in a thousand runs."""
+    """On fresh nominal episodes. A correct rule halts more than `false_halts_allowed` once in a thousand runs."""
 
     nominal_episodes: int
     false_halts: int
@@ -79,11 +79,11 @@ def share_interval(hits: int, trials: int) -> Interval:
 
 
 def mean_interval(values: Sequence[float]) -> Interval | None:
-    """By the bootstrap over episodes, which keeps it within the range of the values."""
+    """A percentile bootstrap over episodes, so that the interval stays within the range of the values."""
     if len(values) < 2:
         return None
-    means = np.random.default_rng(0).choice(values, (1000, len(values))).mean(1)
-    low, high = np.quantile(means, [0.025, 0.975])
+    rng = np.random.default_rng(0)
+    low, high = stats.bootstrap([values], np.mean, n_resamples=1000, method="percentile", rng=rng).confidence_interval
     return float(low), float(high)
 
 

@@ -80,11 +80,11 @@ _FAMILIES = {
 
 
 def published(env: str, novelty: str, method: str, arch: str) -> tuple[float | None, float | None]:
-    """The paper's delay and AUC for a method. One that it lacks is set against its KL bound."""
+    """The paper's delay and AUC for a method. A method that the paper lacks is compared with its KL bound."""
     family = arch.partition("-")[0]
     if family in _FAMILIES and method != "riqn":
-        stands_for_it = method != "pp-mare" or family == "diffusion"
-        return _FAMILIES[family][novelty] if env == "freeway" and stands_for_it else (None, None)
+        comparable = method != "pp-mare" or family == "diffusion"
+        return _FAMILIES[family][novelty] if env == "freeway" and comparable else (None, None)
     figures = CELLS.get(env, {}).get(novelty)
     place = 2 * _METHODS.index(method) if method in _METHODS else 0
     return (figures[place], figures[place + 1]) if figures else (None, None)

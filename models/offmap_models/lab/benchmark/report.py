@@ -16,7 +16,7 @@ from offmap_models.lab.benchmark.scores import SCORES_FILE, Facts, Scores
 
 CAUGHT_TARGET = 0.95
 _DELAY_ALLOWANCE = 0.5
-# A few lucky catches have a delay too, and a rule that halts most episodes catches any early onset.
+# A delay counts only if half the episodes are caught. A rule with many false halts is left out of comparisons.
 _TIMED_SHARE, _MOST_FALSE_HALTS = 0.5, 0.1
 _EFFORTS = ("steps", "updates", "seconds")
 Key = TypeVar("Key")
@@ -25,7 +25,7 @@ Key = TypeVar("Key")
 def find_scores(runs: Sequence[Path]) -> list[Path]:
     found = {run: sorted(run.rglob(SCORES_FILE)) for run in runs}
     if empty := [run for run, paths in found.items() if not paths]:
-        raise InputError(f"{empty[0]} holds no {SCORES_FILE}: it is no finished run of `offmap bench novelty`")
+        raise InputError(f"{empty[0]} holds no {SCORES_FILE}: it is not a finished run of `offmap bench novelty`")
     return list(dict.fromkeys(path.resolve() for paths in found.values() for path in paths))
 
 

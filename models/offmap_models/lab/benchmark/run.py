@@ -1,4 +1,4 @@
-"""Running suites side by side. Each finished piece is a file, so that the same command resumes."""
+"""Runs suites in parallel. Each finished part is a file, so that the same command resumes."""
 
 import logging
 import multiprocessing
@@ -43,33 +43,37 @@ class Plan:
     model: str | None = None
 
     def jobs(self, suite: Suite) -> list[Job]:
-        """Raises if the folders were begun with other settings."""
-        folder = self.out / _plain(suite.name)
-        _pin(folder, {"suite": suite, "episodes": self.counts, "seed": self.seed})
+        """Raises if the folders were started with other settings."""
+        folder = self.out / _file_name(suite.name)
+        _require_same_settings(folder, {"suite": suite, "episodes": self.counts, "seed": self.seed})
         given = open_model(self.model) if self.model else None
-        archs = [f"model-{_plain(given.name)}"] if given else self.archs
+        archs = [f"model-{_file_name(given.name)}"] if given else self.archs
         source: dict[str, object] = {"model": given.digest} if given else {"effort": self.effort}
         for arch in archs:
-            _pin(folder / arch, source | {"baseline_updates": self.baseline_updates, "rate": self.rate})
+            _require_same_settings(
+                folder / arch, source | {"baseline_updates": self.baseline_updates, "rate": self.rate}
+            )
         shared = (self.effort, self.baseline_updates, self.rate, self.seed, self.device, folder / "episodes")
         return [Job(suite, arch, *shared, folder / arch, self.model) for arch in archs]
 
 
-def _plain(name: str) -> str:
+def _file_name(name: str) -> str:
     return re.sub(r"[^\w-]", "_", name)
 
 
-def _pin(folder: Path, settings: dict[str, object]) -> None:
+def _require_same_settings(folder: Path, settings: dict[str, object]) -> None:
     path, content = folder / "settings.json", msgspec.json.encode(settings)
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(path, content)
     elif path.read_bytes() != content:
-        raise InputError(f"{folder} was begun with other settings (see {path.name}): repeat them, or use another --out")
+        raise InputError(
+            f"{folder} was started with other settings (see {path.name}): repeat them, or use another --out"
+        )
 
 
 def run(plan: Plan, say: Callable[[str], None]) -> tuple[list[Path], dict[str, BaseException]]:
-    """The score files, and by name what failed. One suite's failure does not cost the others."""
+    """The score files, and by name what failed. A failed suite does not stop the others."""
     jobs = {suite: plan.jobs(suite) for suite in plan.suites}
     started, failures = time.monotonic(), dict[str, BaseException]()
 

@@ -22,7 +22,7 @@ ZEROS_BOUND, OPEN_LOOP = "kl_bound_zeros", "open_loop"
 
 @dataclass(frozen=True)
 class Facts:
-    """How the scores came about. `microseconds` is one core's time for a step, by source of scores."""
+    """How the scores were made. `microseconds` is one core's time for a step, by source of scores."""
 
     format_version: int
     suite: Suite

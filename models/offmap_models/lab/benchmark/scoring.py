@@ -20,10 +20,12 @@ from offmap_models.engines.eager import EagerEngine, torch_device
 from offmap_models.engines.export import export
 from offmap_models.engines.onnx import OnnxEngine
 from offmap_models.engines.selection import open_engine
-from offmap_models.lab.benchmark.baselines import PEDM, FrameDifference, NearestNeighbour, Rows, Sample, fitted
+from offmap_models.lab.baselines.common import Rows, Sample, fitted
+from offmap_models.lab.baselines.distances import FrameDifference, NearestNeighbour
+from offmap_models.lab.baselines.pedm import PEDM
+from offmap_models.lab.baselines.riqn import RIQN
 from offmap_models.lab.benchmark.playing import CALIBRATION, NOMINAL, NOVEL_COLUMN, TRAINING
 from offmap_models.lab.benchmark.probes import Probed
-from offmap_models.lab.benchmark.riqn import RIQN
 from offmap_models.lab.benchmark.scores import OPEN_LOOP, SCORES_FILE, SCORES_FORMAT, ZEROS_BOUND, Facts, Scored, Scores
 from offmap_models.lab.benchmark.suites import Suite
 from offmap_models.loading.open_model import open_model
@@ -42,7 +44,7 @@ from offmap_models.worlds.latent import LatentModel
 from offmap_models.worlds.rssm import RSSM
 
 _BASELINE_VALUES = 4e8
-_GPU_LANES = 512
+_GPU_BATCH = 512
 _TIMED_EPISODES, _TIMED_ROWS = 16, 24
 
 
@@ -73,7 +75,7 @@ def measure(job: Job) -> None:
     scorer = Scorer(OnnxEngine(export(graph)) if fused else EagerEngine(graph, device), model.spaces, *scales)
     episodes = [episode for group in groups.values() for episode in group]
     steps = [_steps(episode, model.spaces) for episode in episodes]
-    columns = [_run(scorer, steps, _GPU_LANES if device.type == "cuda" else BATCH_EPISODES)]
+    columns = [_run(scorer, steps, _GPU_BATCH if device.type == "cuda" else BATCH_EPISODES)]
     timed = [each[:_TIMED_ROWS] for each in steps[:_TIMED_EPISODES]]
     served = Scorer(engine, model.spaces, *scales)
     names, microseconds = (
@@ -140,13 +142,13 @@ def _head(episodes: list[Episode], spaces: Spaces, values: float) -> Iterator[St
     return (_steps(episode, spaces) for episode, _ in zip(episodes, before, strict=False))
 
 
-def _run(scorer: Scorer, episodes: Iterable[Steps], lanes: int) -> list[Array]:
+def _run(scorer: Scorer, episodes: Iterable[Steps], batch: int) -> list[Array]:
     def step(states: Array, steps: Steps, rows: Array) -> tuple[Array, dict[str, Array]]:
         scored = scorer.score(states, steps, rows == 0)
         return scored.states, {"scores": scored.scores.astype(np.float32)}
 
-    tracks = (EpisodeCursor(iter([steps]), np.zeros(scorer.state_size, np.float32)) for steps in episodes)
-    return [result["scores"] for result in run_batched(step, tracks, lanes)]
+    cursors = (EpisodeCursor(iter([steps]), np.zeros(scorer.state_size, np.float32)) for steps in episodes)
+    return [result["scores"] for result in run_batched(step, cursors, batch)]
 
 
 def _baselines(sample: Sample, updates: int) -> Iterator[tuple[str, nn.Module]]:

@@ -1,1 +1,1 @@
-"""JANUS: a tabular agent that learns, plans and is judged across four regimes of a slippery grid."""
+"""JANUS: a tabular agent that learns, plans and is evaluated in four regimes of a slippery grid."""

@@ -62,35 +62,35 @@ def exploring(policy: Array, epsilon: float) -> Array:
 
 
 class Step(NamedTuple):
-    """The transitions of the lanes whose episodes are still running."""
+    """The transitions of the episodes that are still running."""
 
-    lanes: Array
+    running: Array
     states: Array
     actions: Array
     following: Array
 
 
-def walk(policies: Array, slips: Array, agents: Array, luck: Array) -> Iterator[Step]:
-    """One episode in each lane, by its agent's policy and slips. `luck` is uniform, [lanes, MAX_STEPS, 2]."""
-    lanes, states, thresholds = np.arange(len(agents)), np.full(len(agents), START), policies.cumsum(-1)[..., :-1]
+def walk(policies: Array, slips: Array, agents: Array, uniforms: Array) -> Iterator[Step]:
+    """One episode for each of `agents`, by its policy and slips. `uniforms` are [episodes, MAX_STEPS, 2]."""
+    running, states, thresholds = np.arange(len(agents)), np.full(len(agents), START), policies.cumsum(-1)[..., :-1]
     for time in range(MAX_STEPS):
-        draws, who = luck[lanes, time], agents[lanes]
+        draws, who = uniforms[running, time], agents[running]
         actions = (thresholds[who, states] <= draws[:, :1]).sum(1)
         following = move(states, slips[who, actions], draws[:, 1])
-        yield Step(lanes, states, actions, following)
-        lanes, states = lanes[following != GOAL], following[following != GOAL]
-        if not len(lanes):
+        yield Step(running, states, actions, following)
+        running, states = running[following != GOAL], following[following != GOAL]
+        if not len(running):
             return
 
 
-def draw_luck(rng: np.random.Generator, episodes: int) -> Array:
+def draw_uniforms(rng: np.random.Generator, episodes: int) -> Array:
     return rng.random((episodes, MAX_STEPS, 2))
 
 
-def returns(policies: Array, slips: Array, luck: Array) -> Array:
-    """[agents, episodes], for `luck` of [agents, episodes, MAX_STEPS, 2]."""
-    agents = np.arange(len(policies)).repeat(luck.shape[1])
+def returns(policies: Array, slips: Array, uniforms: Array) -> Array:
+    """[agents, episodes], for `uniforms` of [agents, episodes, MAX_STEPS, 2]."""
+    agents = np.arange(len(policies)).repeat(uniforms.shape[1])
     totals = np.zeros(len(agents))
-    for step in walk(policies, slips, agents, luck.reshape(-1, MAX_STEPS, 2)):
-        totals[step.lanes] += ARRIVAL_REWARDS[step.following]
-    return totals.reshape(luck.shape[:2])
+    for step in walk(policies, slips, agents, uniforms.reshape(-1, MAX_STEPS, 2)):
+        totals[step.running] += ARRIVAL_REWARDS[step.following]
+    return totals.reshape(uniforms.shape[:2])

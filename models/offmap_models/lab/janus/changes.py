@@ -9,7 +9,7 @@ from offmap.spaces import Actions, Array, Key, Spaces
 from offmap_models.detection.budget import DEFAULT_RATE, Budget
 from offmap_models.detection.thresholds import fit_thresholds
 from offmap_models.engines.eager import EagerEngine
-from offmap_models.lab.janus.agents import draw_luck, walk
+from offmap_models.lab.janus.agents import draw_uniforms, walk
 from offmap_models.lab.janus.grid import ACTIONS, MAX_STEPS, START, STATES
 from offmap_models.lab.janus.study import EPISODES
 from offmap_models.scores.graph import ScoringGraph
@@ -21,43 +21,48 @@ CALIBRATION_EPISODES, NOMINAL_EPISODES, REPEATS = 400, 200, 10
 SPACES = Spaces({"state": Key("discrete", (), classes=STATES)}, Actions("discrete", (0.0,), (ACTIONS - 1.0,)))
 
 
-class BaseMonitor(NamedTuple):
+class Detection(NamedTuple):
     """The share of the repeats of a change that were found within WINDOW episodes, and of nominal episodes halted."""
 
     found: float
     false_alarms: float
 
 
-def watch_change(policy: Array, before: Array, after: Array, rng: np.random.Generator) -> dict[str, BaseMonitor]:
+def detect_change(policy: Array, before: Array, after: Array, rng: np.random.Generator) -> dict[str, Detection]:
     """With all the model's scores, and with the prediction error alone. Nothing is fitted on the slips `after`."""
     scorer = Scorer(EagerEngine(ScoringGraph(_frozen(policy, before, rng), 0), torch.device("cpu")), SPACES)
-    known = _scores(scorer, policy, before, draw_luck(rng, CALIBRATION_EPISODES + NOMINAL_EPISODES))
-    changed = _scores(scorer, policy, after, draw_luck(rng, REPEATS * WINDOW))
-    watches = {}
+    known = _scores(scorer, policy, before, draw_uniforms(rng, CALIBRATION_EPISODES + NOMINAL_EPISODES))
+    changed = _scores(scorer, policy, after, draw_uniforms(rng, REPEATS * WINDOW))
+    detections = {}
     for name, columns in {"all": slice(None), "kl": slice(1)}.items():
         episodes = [scores[:, columns] for scores in known + changed]
         halted = _halted(episodes[:CALIBRATION_EPISODES], episodes[CALIBRATION_EPISODES:])
         found = halted[NOMINAL_EPISODES:].reshape(REPEATS, WINDOW).any(1)
-        watches[name] = BaseMonitor(float(found.mean()), float(halted[:NOMINAL_EPISODES].mean()))
-    return watches
+        detections[name] = Detection(float(found.mean()), float(halted[:NOMINAL_EPISODES].mean()))
+    return detections
 
 
 def _frozen(policy: Array, slip: Array, rng: np.random.Generator) -> Tabular:
     counts = np.zeros((STATES, ACTIONS, STATES))
-    for step in walk(policy[None], slip[None], np.zeros(EPISODES, int), draw_luck(rng, EPISODES)):
+    for step in walk(policy[None], slip[None], np.zeros(EPISODES, int), draw_uniforms(rng, EPISODES)):
         np.add.at(counts, (step.states, step.actions, step.following), 1)
     world = Tabular(SPACES, TabularConfig())
     world.fill(torch.from_numpy(counts), EPISODES * torch.eye(STATES)[START])
     return world
 
 
-def _scores(scorer: Scorer, policy: Array, slip: Array, luck: Array) -> list[Array]:
+def _scores(scorer: Scorer, policy: Array, slip: Array, uniforms: Array) -> list[Array]:
     """Each episode's scores, [rows, channels]."""
-    lanes = np.arange(len(luck))
-    rows = [(lanes, np.zeros(len(luck)), np.full(len(luck), START))]
-    rows += [(step.lanes, step.actions, step.following) for step in walk(policy[None], slip[None], 0 * lanes, luck)]
-    states = np.zeros((len(luck), scorer.state_size), np.float32)
-    scores, lengths = np.zeros((len(luck), MAX_STEPS + 1, len(scorer.names)), np.float32), np.zeros(len(luck), int)
+    episodes = np.arange(len(uniforms))
+    rows = [(episodes, np.zeros(len(uniforms)), np.full(len(uniforms), START))]
+    rows += [
+        (step.running, step.actions, step.following) for step in walk(policy[None], slip[None], 0 * episodes, uniforms)
+    ]
+    states = np.zeros((len(uniforms), scorer.state_size), np.float32)
+    scores, lengths = (
+        np.zeros((len(uniforms), MAX_STEPS + 1, len(scorer.names)), np.float32),
+        np.zeros(len(uniforms), int),
+    )
     for row, (running, actions, observations) in enumerate(rows):
         steps = SPACES.pack_rows({"state": observations}, actions, first=False)
         scored = scorer.score(states[running], steps, np.full(len(running), row == 0))

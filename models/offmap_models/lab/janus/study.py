@@ -9,7 +9,7 @@ import numpy as np
 from offmap.spaces import Array
 from offmap_models.detection.page_hinkley import MEMORY_SIZE, PageHinkley
 from offmap_models.lab.janus import grid
-from offmap_models.lab.janus.agents import Tables, draw_luck, exploring, returns, value_iteration, walk
+from offmap_models.lab.janus.agents import Tables, draw_uniforms, exploring, returns, value_iteration, walk
 
 EPISODES, REPLAN_EVERY, EVALUATION_EPISODES = 200, 20, 50
 EWC, EPSILON = 5.0, 0.1
@@ -18,7 +18,7 @@ LEARNERS = ("janus", "naive")
 
 @dataclass(frozen=True)
 class Study:
-    """Every array begins with the seed's axis. Learners that share a seed share its regimes and its luck."""
+    """Every array begins with the seed's axis. Learners that share a seed share its regimes and random draws."""
 
     slips: Array
     returns: dict[str, Array]
@@ -43,19 +43,19 @@ class _Learners:
     def plan(self) -> Array:
         return value_iteration(self.tables.transitions(), self.tables.rewards())
 
-    def practise(self, slips: Array) -> None:
+    def play_episodes(self, slips: Array) -> None:
         """The episodes between two plans."""
         policies, agents = exploring(self.plan(), EPSILON), np.arange(len(slips))
         rewards, errors, steps, alarms = np.zeros((4, len(slips)))
         for _ in range(REPLAN_EVERY):
-            luck = _twice(np.concatenate([draw_luck(rng, 1) for rng in self._rngs]))
-            for step in walk(policies, slips, agents, luck):
+            uniforms = _twice(np.concatenate([draw_uniforms(rng, 1) for rng in self._rngs]))
+            for step in walk(policies, slips, agents, uniforms):
                 error = self.tables.learn(*step)
-                memory = self._memory[step.lanes] = self._detector.advance(self._memory[step.lanes], error)
-                alarms[step.lanes] += self._detector.signals(memory)
-                rewards[step.lanes] += grid.ARRIVAL_REWARDS[step.following]
-                errors[step.lanes] += error
-                steps[step.lanes] += 1
+                memory = self._memory[step.running] = self._detector.advance(self._memory[step.running], error)
+                alarms[step.running] += self._detector.signals(memory)
+                rewards[step.running] += grid.ARRIVAL_REWARDS[step.following]
+                errors[step.running] += error
+                steps[step.running] += 1
         figures = {"return": rewards / REPLAN_EVERY, "prediction_error": errors / steps, "alarms": alarms}
         for name, values in (figures | {"kl_from_truth": self._kl_from(grid.transitions(slips))}).items():
             self.curves[name].append(values)
@@ -72,23 +72,23 @@ def run_study(seeds: Sequence[int], concentration: Sequence[float] = grid.FLAT) 
     for regime in range(grid.REGIMES):
         learners.tables.consolidate()
         for _ in range(EPISODES // REPLAN_EVERY):
-            learners.practise(_twice(slips[:, regime]))
+            learners.play_episodes(_twice(slips[:, regime]))
         policies, truth = _by_learner(learners.plan()), grid.transitions(slips[:, regime])
         acting.append(exploring(policies["janus"], EPSILON))
         oracle = value_iteration(truth, truth @ grid.ARRIVAL_REWARDS)
         for name, policy in (policies | {"oracle": oracle, "random": exploring(oracle, 1)}).items():
-            outcomes[name].append(returns(policy, slips[:, regime], _evaluation_luck(seeds, regime)))
+            outcomes[name].append(returns(policy, slips[:, regime], _evaluation_uniforms(seeds, regime)))
     return Study(
         slips,
         {name: np.stack(each, 1) for name, each in outcomes.items()},
-        {name: returns(policy, slips[:, 0], _evaluation_luck(seeds, 0)) for name, policy in policies.items()},
+        {name: returns(policy, slips[:, 0], _evaluation_uniforms(seeds, 0)) for name, policy in policies.items()},
         {name: _by_learner(np.stack(blocks, 1)) for name, blocks in learners.curves.items()},
         np.stack(acting, 1),
     )
 
 
-def _evaluation_luck(seeds: Sequence[int], regime: int) -> Array:
-    return np.stack([draw_luck(np.random.default_rng([seed, 2, regime]), EVALUATION_EPISODES) for seed in seeds])
+def _evaluation_uniforms(seeds: Sequence[int], regime: int) -> Array:
+    return np.stack([draw_uniforms(np.random.default_rng([seed, 2, regime]), EVALUATION_EPISODES) for seed in seeds])
 
 
 def _twice(values: Array) -> Array:

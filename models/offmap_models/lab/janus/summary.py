@@ -1,13 +1,15 @@
 """The paper's tables from a study of many seeds, with intervals, beside the paper's own figures."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
 from offmap.spaces import Array
 from offmap_models.common.progress import tracked
-from offmap_models.lab.janus.changes import watch_change
+from offmap_models.lab.janus.changes import detect_change
 from offmap_models.lab.janus.grid import REGIMES
 from offmap_models.lab.janus.study import EPISODES, LEARNERS, Study, run_study
 
@@ -51,10 +53,16 @@ def benchmark(seeds: int) -> dict[str, Any]:
 
 def estimate(*samples: Array, statistic: Callable[..., Array] = np.asarray) -> dict[str, float]:
     """A statistic of the samples' means, with its 95% bootstrap interval. The seeds are resampled, in pairs."""
-    picks = np.random.default_rng(0).integers(len(samples[0]), size=(_RESAMPLES, len(samples[0])))
-    with np.errstate(divide="ignore", invalid="ignore"):
-        low, high = np.quantile(statistic(*(each[picks].mean(1) for each in samples)), [0.025, 0.975], method="nearest")
-        value = statistic(*(each.mean() for each in samples))
+
+    def of_means(*resampled: Array, axis: int = 0) -> Array:
+        return statistic(*(each.mean(axis) for each in resampled))
+
+    # A ratio whose denominator is zero, such as the drop in forgetting where nothing is forgotten, gives NaN.
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        low, high = stats.bootstrap(
+            samples, of_means, n_resamples=_RESAMPLES, paired=True, method="percentile", rng=np.random.default_rng(0)
+        ).confidence_interval
+        value = of_means(*samples)
     return {name: round(float(each), 5) for name, each in {"mean": value, "low": low, "high": high}.items()}
 
 
@@ -103,12 +111,14 @@ def _curve(values: Array) -> dict[str, Sequence[float]]:
 
 
 def _detection(study: Study) -> dict[str, Any]:
-    watches = [
-        watch_change(policies[regime], slips[regime], slips[regime + 1], np.random.default_rng([seed, 3, regime]))
+    detections = [
+        detect_change(policies[regime], slips[regime], slips[regime + 1], np.random.default_rng([seed, 3, regime]))
         for seed, (policies, slips) in enumerate(zip(study.policies, study.slips, strict=True))
         for regime in range(REGIMES - 1)
     ]
-    figures = {name: np.array([each[name] for each in watches]).reshape(-1, REGIMES - 1, 2) for name in watches[0]}
+    figures = {
+        name: np.array([each[name] for each in detections]).reshape(-1, REGIMES - 1, 2) for name in detections[0]
+    }
     return {
         name: dict(zip(("changes_found", "false_alarms_per_episode"), map(estimate, values.mean(1).T), strict=True))
         for name, values in figures.items()

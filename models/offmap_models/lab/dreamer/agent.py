@@ -64,18 +64,18 @@ def _embedded(world: LatentModel, encoder: InputEncoder, steps: Steps, first: Te
 
 
 @torch.no_grad()
-def posterior_states(world: LatentModel, episodes: Sequence[Steps], lanes: int = 32) -> Tensor:
+def posterior_states(world: LatentModel, episodes: Sequence[Steps], sequences: int = 32) -> Tensor:
     """The state in every row but an episode's last, after which nothing is left to imagine."""
     device = world.initial_state().device
     encoder, parts = InputEncoder(world.spaces).to(device), []
     for steps in episodes:
         first = torch.arange(len(steps) - 1, device=device) == 0
         parts.append((*_embedded(world, encoder, steps[:-1], first), first))
-    # Laid end to end and cut into lanes, so that only the few episodes that straddle a cut lose their history.
+    # The episodes are joined and cut into equal sequences. Only the few that span a cut lose their history.
     columns = [torch.cat(column) for column in zip(*parts, strict=True)]
-    length = max(1, len(columns[0]) // lanes)
-    laned = (column[: len(column) // length * length].unflatten(0, (-1, length)) for column in columns)
-    return world.observe(*laned)[0].flatten(0, 1)
+    length = max(1, len(columns[0]) // sequences)
+    batched = (column[: len(column) // length * length].unflatten(0, (-1, length)) for column in columns)
+    return world.observe(*batched)[0].flatten(0, 1)
 
 
 class ActorCritic:

@@ -1,14 +1,17 @@
-"""Recurrent implicit quantile networks (Danesh and Fern 2021): five of them, and their CUSUM."""
+"""Recurrent implicit quantile networks (Danesh and Fern 2021): five of them, and their CUSUM.
+
+Unlike the paper's, the first layer has a LayerNorm. The benchmark uses the best of three CUSUM drifts.
+"""
 
 import torch
 from torch import Tensor, nn
 
-from offmap_models.lab.benchmark.baselines import MEMBERS, Linears, Rows, Sample, after_row_0, sizes
+from offmap_models.lab.baselines.common import MEMBERS, Linears, Rows, Sample, after_row_0, sizes
 
 DRIFTS = (0.003, 0.03, 0.3)
 _UNITS = 64
 _COSINES = 128
-# So many features' predictions for a whole episode fit a core's cache.
+# A whole episode's predictions of this many features fit a core's cache.
 _CACHED_FEATURES = 256
 
 
@@ -18,7 +21,7 @@ class RIQN(nn.Module):
     def __init__(self, sample: Sample) -> None:
         super().__init__()
         features = sample.rows.x.shape[1]
-        # Without the norm, thousands of pixels drive the first layer so hard that its units die.
+        # Without the norm, thousands of pixel inputs leave the first layer's ReLUs permanently off.
         self.embed = nn.Sequential(Linears(features, _UNITS), nn.LayerNorm(_UNITS), nn.ReLU())
         self.memories = nn.ModuleList(nn.GRU(_UNITS, _UNITS, batch_first=True) for _ in range(MEMBERS))
         self.mix = nn.Sequential(Linears(_UNITS, _UNITS), nn.ReLU())

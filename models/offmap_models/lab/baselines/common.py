@@ -1,4 +1,4 @@
-"""Detectors with no world model. Each is a module that turns one episode's `Rows` into named scores, [time] each."""
+"""What the baselines share. Each is a module that turns one episode's `Rows` into named scores, [time] each."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
@@ -6,14 +6,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool1d, gaussian_nll_loss, softplus
 
 from offmap.spaces import Spaces, Steps
 from offmap_models.worlds.encoding import InputEncoder
 
 MEMBERS = 5
-_BANK_ROWS = 4096
-_SEARCH_FEATURES = 1024
 Network = TypeVar("Network", bound=nn.Module)
 
 
@@ -71,31 +68,6 @@ def after_row_0(values: Tensor) -> Tensor:
     return torch.cat([torch.zeros_like(values[:1]), values])
 
 
-class FrameDifference(nn.Module):
-    def forward(self, rows: Rows) -> dict[str, Tensor]:
-        return sizes(after_row_0(rows.x.diff(dim=0)))
-
-
-class NearestNeighbour(nn.Module):
-    """The difference from the nearest training row. The search runs on at most 1,024 pooled features."""
-
-    bank: Tensor
-    keys: Tensor
-    lengths: Tensor
-
-    def __init__(self, sample: Sample) -> None:
-        super().__init__()
-        x = sample.rows.x
-        self._pool = -(-x.shape[1] // _SEARCH_FEATURES)
-        self.register_buffer("bank", x[torch.randperm(len(x), device=x.device)[:_BANK_ROWS]])
-        self.register_buffer("keys", avg_pool1d(self.bank, self._pool))
-        self.register_buffer("lengths", self.keys.square().sum(1))
-
-    def forward(self, rows: Rows) -> dict[str, Tensor]:
-        distances = self.lengths.addmm(avg_pool1d(rows.x, self._pool), self.keys.T, alpha=-2)
-        return sizes(rows.x - self.bank[distances.argmin(1)])
-
-
 class Linears(nn.Module):
     """One linear layer for each member, as a single batched product over [members, ..., inputs]."""
 
@@ -106,33 +78,6 @@ class Linears(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.bias.baddbmm(x.flatten(1, -2), self.weight).reshape(*x.shape[:-1], -1)
-
-
-class PEDM(nn.Module):
-    """Gaussian one-step models (Haider et al. 2023). A step scores its distance from the nearest of their samples."""
-
-    def __init__(self, sample: Sample) -> None:
-        super().__init__()
-        features, units = sample.rows.x.shape[1], 200
-        self.step_size = nn.Buffer(sample.rows.x.diff(dim=0).std(0).clamp(min=1e-6))
-        self.layers = nn.Sequential(
-            *(Linears(features + sample.rows.action.shape[1], units), nn.SiLU()),
-            *(Linears(units, units), nn.SiLU(), Linears(units, 2 * features)),
-        )
-
-    def _predict(self, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
-        mean, spread = self.layers(torch.cat([rows.x[..., :-1, :], rows.action[..., 1:, :]], -1)).chunk(2, -1)
-        return mean, softplus(spread) + 1e-3, rows.x.diff(dim=-2) / self.step_size
-
-    def loss(self, sample: Sample) -> Tensor:
-        rows, follows = sample.draw(256, 2)
-        mean, deviation, change = self._predict(rows)
-        return (gaussian_nll_loss(mean, change, deviation**2, reduction="none") * follows[..., 1:, None]).mean()
-
-    def forward(self, rows: Rows) -> dict[str, Tensor]:
-        mean, deviation, change = self._predict(Rows(*(part.expand(MEMBERS, -1, -1) for part in rows)))
-        samples = mean + deviation * torch.randn(40, *mean.shape, device=mean.device)
-        return {"error": after_row_0((samples - change).square().mean(-1).amin((0, 1)))}
 
 
 def fitted(network: Network, sample: Sample, updates: int) -> Network:

@@ -21,7 +21,7 @@ from offmap_models.lab import doorkey
 from offmap_models.lab.benchmark.drills import Drill, Outcome
 from offmap_models.lab.benchmark.suites import SUITES
 from offmap_models.lab.catalog import make_policy
-from offmap_models.lab.dreamer import ActorCritic, Dreamer, new_actor, posterior_states
+from offmap_models.lab.dreamer.agent import ActorCritic, Dreamer, new_actor, posterior_states
 from offmap_models.loading.open_model import open_model
 from offmap_models.logs.formats import find_episodes
 from offmap_models.monitoring.detector import Detector
@@ -63,8 +63,8 @@ def _record(folder: Path, agent: Dreamer | None, seeds: list[int], steps: int | 
 def train_agent(model: Model, folder: Path, updates: int, episodes: int, device: str, seed: int) -> None:
     """Writes a model folder with an actor in it.
 
-    An actor soon finds what its model has wrong, such as a locked door that opens in imagination. So, as in Dreamer,
-    rounds of imagining alternate with acting, and with teaching the model what then happened.
+    An actor exploits its model's errors, such as a locked door that opens in imagination. So, as in Dreamer, rounds
+    of training the actor alternate with playing, and with training the model on those episodes.
     """
     world, place = model.load(), torch_device(device)
     if not isinstance(world, LatentModel) or world.spaces.actions.kind != "discrete":

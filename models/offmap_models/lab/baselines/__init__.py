@@ -1,0 +1,1 @@
+"""Detectors with no world model, for the benchmark to compare with."""

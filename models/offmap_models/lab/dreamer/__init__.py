@@ -1,0 +1,1 @@
+"""A Dreamer agent, and the benchmark that monitors it."""
