@@ -269,7 +269,7 @@ def test_a_changed_or_diverged_network_is_refused(run_of, refusal):
         ({"world_model": tensors | {gates: tensors[gates][:, 1:]}}, "unsupported architecture"),
         ({"world_model": tensors | {gates: tensors[gates] * torch.nan}}, "NaN"),
         ({"agent": tensors}, "module:factory"),
-        ([1, 2], "no checkpoint"),
+        ([1, 2], "not a checkpoint"),
     ]:
         torch.save(content, run.checkpoint)
         assert cause in refusal(run.folder, *run.flags)

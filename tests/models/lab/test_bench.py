@@ -164,7 +164,7 @@ def test_the_shipped_model_passes_a_drill_on_its_camera(cli):
     ("args", "complaint"),
     [
         ([TOY, "--fault", "rust"], "unknown fault rust"),
-        ([TOY, "--fault", "occlusion"], "detections no sensor"),
+        ([TOY, "--fault", "occlusion"], "watches no sensor"),
         ([TOY, "--onset", 21], "must come before"),
         (["CartPole-v1"], "but model toy takes 3"),
     ],

@@ -24,7 +24,7 @@ def final_loss(make):
         optimizer.zero_grad()
         (loss := (layer(inputs) - targets).square().mean()).backward()
         optimizer.step()
-        getattr(optimizer, "study", lambda: None)()
+        getattr(optimizer, "update_bases", lambda: None)()
     assert unused.eq(1).all()
     return loss.item()
 
@@ -33,8 +33,8 @@ def test_it_fits_an_ill_conditioned_problem_sooner_than_adam():
     assert final_loss(partial(Soap, weight_decay=0)) < final_loss(ADAM) / 1.5
 
 
-def test_until_it_has_calls_it_is_adam(monkeypatch):
-    monkeypatch.setattr(Soap, "study", lambda self: None)
+def test_until_its_bases_are_updated_it_is_adam(monkeypatch):
+    monkeypatch.setattr(Soap, "update_bases", lambda self: None)
     assert final_loss(partial(Soap, weight_decay=0.01)) == pytest.approx(
         final_loss(partial(ADAM, weight_decay=0.01)), 0.01
     )
