@@ -1,6 +1,7 @@
 """record, train, calibrate and replay, as a user runs them."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -255,7 +256,7 @@ def test_a_small_thing_moving_in_a_still_scene_is_learned(tmp_path):
 @pytest.mark.parametrize("group", [[], ["bench"], ["halts"], ["models"]])
 def test_no_summary_in_a_list_of_commands_is_cut_short(cli, group, monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
-    listed = cli(*group, "--help").out.partition("Commands:\n")[2].splitlines()
+    listed = re.findall(r"^  [a-z]+  +(.+)", cli(*group, "--help").out, re.MULTILINE)
     assert len(listed) >= 3 and all(line.endswith(".") and "..." not in line for line in listed)
 
 
