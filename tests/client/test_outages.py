@@ -19,7 +19,7 @@ def test_silence_halts_and_the_halt_is_registered_afterwards(service, agent):
 
 
 def test_closing_at_once_still_registers_the_halt(service, agent, monkeypatch):
-    monkeypatch.setattr("offmap.client.websocket._CLOSE_SECONDS", 30)
+    monkeypatch.setattr("offmap.client.websocket.CLOSE_SECONDS", 30)
     with offmap.connect(service.url, agent=agent, timeout=0.2, connect_timeout=30) as monitor, service.frozen():
         verdict = feed(monitor, episode(0))[0]
     assert wait_for(lambda: service.halts(agent))[0]["id"] == verdict.halt_id

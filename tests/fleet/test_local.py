@@ -1,4 +1,6 @@
 import json
+import os
+import pickle
 import threading
 
 import numpy as np
@@ -6,9 +8,10 @@ import pytest
 
 import offmap
 from offmap_models import LocalMonitor
+from offmap_models.monitoring.agent_state import Incident
 from offmap_models.monitoring.detector import Detector
-from tests.agents import PATIENT, episode, feed
-from tests.servers import wait_for
+from tests.agents import PATIENT, episode, feed, in_forked_child
+from tests.servers import copy_model, wait_for
 
 WHY = {"by": "ana", "reason": "the floor is dry again"}
 
@@ -70,3 +73,63 @@ def test_a_store_that_cannot_be_read_is_refused_and_kept(toy, tmp_path, content,
     with pytest.raises(offmap.InputError, match=message):
         LocalMonitor(toy.model, store=tmp_path / "halts.json")
     assert (tmp_path / "halts.json").read_text() == content
+
+
+def test_an_uncalibrated_model_is_only_for_shadow_mode(toy, tmp_path):
+    model = copy_model(toy.model, tmp_path / "uncalibrated")
+    with pytest.raises(offmap.InputError, match="not calibrated"):
+        LocalMonitor(model)
+    with LocalMonitor(model, shadow=True, timeout=30) as monitor:
+        assert feed(monitor, episode(1))[-1].kl is not None
+
+
+def test_halts_are_kept_by_default_and_for_each_agent(toy):
+    with LocalMonitor(toy.model, timeout=30) as monitor:
+        halted = feed(monitor, episode(1, broken_at=1))[-1]
+    for options, expected in [({}, halted.halt_id), ({"agent": "other"}, None), ({"store": False}, None)]:
+        with LocalMonitor(toy.model, timeout=30, **options) as monitor:
+            assert feed(monitor, episode(0))[0].halt_id == expected
+
+
+@pytest.mark.parametrize(("end", "cause"), [("kill", "unreachable"), ("on_halt", "novelty"), ("rest", None)])
+def test_a_process_that_dies_in_mid_episode_does_not_restart_free(toy, end, cause):
+    def child():
+        monitor = LocalMonitor(toy.model, on_halt=lambda _: os._exit(0), timeout=30)
+        feed(monitor, episode(2, broken_at=2 if end == "on_halt" else None))
+        if end == "rest":
+            monitor.idle()
+        os._exit(0)
+
+    LocalMonitor(toy.model).close()
+    in_forked_child(child)
+    with LocalMonitor(toy.model, timeout=30) as monitor:
+        verdict = feed(monitor, episode(0))[0]
+        assert verdict.cause == cause
+        if cause:
+            monitor.clear(verdict.halt_id, **WHY)
+    with LocalMonitor(toy.model, timeout=30) as monitor:
+        assert not feed(monitor, episode(0))[0].halted
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_on_halt_waits_for_the_explanation_only_if_it_reads_it(toy, monkeypatch, reads):
+    events, stops, explain = [], [], Incident.halt
+
+    def stop(verdict):
+        stops.append(verdict)
+        events.append(verdict.reason if reads else verdict.cause)
+
+    monkeypatch.setattr(Incident, "halt", lambda *arguments: events.append("explain") or explain(*arguments))
+    with LocalMonitor(toy.model, on_halt=stop, timeout=30) as monitor:
+        verdict = feed(monitor, episode(1, broken_at=1))[-1]
+    assert events == (["explain", verdict.reason] if reads else ["novelty", "explain"])
+    assert "halting rule" not in verdict.reason
+    assert stops[0].as_dict() == verdict.as_dict() and stops[0] == verdict == pickle.loads(pickle.dumps(stops[0]))
+
+
+def test_on_warning_is_called_each_time_the_level_is_crossed(toy):
+    warnings = []
+    with LocalMonitor(toy.model, shadow=True, on_warning=warnings.append, timeout=30) as monitor:
+        verdicts = feed(monitor, episode(4, broken_at=2) + episode(2) + episode(1, broken_at=1))
+    assert verdicts[3].warning and warnings == [verdicts[2], verdicts[-1]]
+    assert verdicts[3].would_halt and verdicts[3].reason == verdicts[2].reason is not None

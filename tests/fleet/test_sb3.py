@@ -7,7 +7,7 @@ from functools import partial
 import gymnasium as gym
 import numpy as np
 import pytest
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecMonitor
 
 from offmap.sb3 import VecMonitored
 from offmap_models.detection.budget import Budget
@@ -20,11 +20,28 @@ from tests.toy import ToyEnv, record, train_tiny
 ACTIONS = np.array([0, 1])
 
 
+KINDS = {"dummy": DummyVecEnv, "subproc": partial(SubprocVecEnv, start_method="fork")}
 # Forked, because a fresh process would spend seconds on importing torch.
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("kind", [DummyVecEnv, partial(SubprocVecEnv, start_method="fork")], ids=["dummy", "subproc"])
+pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_env_whose_last_observation_halts_is_not_reset(service, agent, kind):
+    inner = VecMonitor(KINDS[kind]([partial(ToyEnv, 1)] * 2))
+    with closing(VecMonitored(inner, service.url, agent=agent, **PATIENT)) as envs:
+        envs.reset()
+        envs.set_attr("broken", True, indices=1)
+        _, _, dones, infos = envs.step(ACTIONS)
+        assert dones.all() and [info["offmap"]["halted"] for info in infos] == [False, True]
+        assert all(info["TimeLimit.truncated"] and info["episode"]["l"] == 1 for info in infos)
+        assert envs.get_attr("_row") == [0, 1]
+
+
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_halted_env_sits_out_and_restarts_with_an_empty_frame_stack(service, agent, kind):
-    monitored = VecMonitored(kind([partial(ToyEnv, 3), partial(ToyEnv, 50)]), service.url, agent=agent, **PATIENT)
+    monitored = VecMonitored(
+        KINDS[kind]([partial(ToyEnv, 3), partial(ToyEnv, 50)]), service.url, agent=agent, **PATIENT
+    )
     with closing(VecFrameStack(monitored, 2)) as envs:
         envs.reset()
         envs.set_attr("broken", True, indices=1)
@@ -40,7 +57,8 @@ def test_a_halted_env_sits_out_and_restarts_with_an_empty_frame_stack(service, a
 
         envs.set_attr("broken", False)
         service.clear(infos[1]["offmap"]["halt_id"])
-        assert envs.wait_until_cleared(30)
+        assert envs.wait_until_cleared(30) and not envs.step(ACTIONS)[2][1]
+        assert envs.restart([1]) == [1]
         observations, _, dones, infos = envs.step(ACTIONS)
         assert dones[1] and not observations[1, :3].any() and 0 < abs(observations[1]).max() <= 1
         assert envs.get_attr("steps_taken")[1] == 1

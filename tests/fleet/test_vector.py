@@ -16,11 +16,23 @@ from tests.toy import ToyEnv
 ACTIONS = np.array([0, 1, 2])
 # Forked, because a fresh process would spend seconds on importing torch.
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-KINDS = {"sync": SyncVectorEnv, "async": partial(AsyncVectorEnv, context="fork")}
+KINDS = {
+    "sync": SyncVectorEnv,
+    "async": partial(AsyncVectorEnv, context="fork"),
+    "unshared": partial(AsyncVectorEnv, context="fork", shared_memory=False),
+}
+
+
+class CountsResets(ToyEnv):
+    resets = 0
+
+    def reset(self, **arguments):
+        self.resets += 1
+        return super().reset(**arguments)
 
 
 def make(service, agent, mode=AutoresetMode.NEXT_STEP, kind="sync", lengths=(3, 4, 5), **options):
-    envs = KINDS[kind]([partial(ToyEnv, length) for length in lengths], autoreset_mode=mode)
+    envs = KINDS[kind]([partial(CountsResets, length) for length in lengths], autoreset_mode=mode)
     return closing(offmap.VectorMonitored(envs, service.url, agent=agent, **PATIENT, **options))
 
 
@@ -32,9 +44,11 @@ def step(envs):
     return truncated, infos
 
 
-@pytest.mark.parametrize("mode", AutoresetMode)
-def test_each_env_gets_the_verdicts_that_it_would_get_alone(service, agent, mode):
-    with make(service, agent, mode) as envs:
+@pytest.mark.parametrize(
+    ("mode", "kind"), [*((mode, "sync") for mode in AutoresetMode), (AutoresetMode.SAME_STEP, "async")]
+)
+def test_each_env_gets_the_verdicts_that_it_would_get_alone(service, agent, mode, kind):
+    with make(service, agent, mode, kind) as envs:
         envs.reset(seed=10)
         columns = [step(envs)[1]["offmap"] for _ in range(14)]
     for index, length in enumerate((3, 4, 5)):
@@ -68,13 +82,48 @@ def test_a_halted_env_sits_out_while_the_others_go_on(service, agent, mode, kind
         assert [len(each) for each in stops] == [0, 1, 0] and not envs.wait_until_cleared(0.01)
 
         envs.unwrapped.set_attr("broken", False)
+        assert envs.restart() == []
         service.clear(stops[1][0].halt_id)
-        assert envs.wait_until_cleared(30) and step(envs)[0][1]
+        assert envs.wait_until_cleared(30) and not any(step(envs)[0][1] for _ in range(3))
+        assert envs.unwrapped.get_attr("resets")[1] == 1
+        assert envs.restart() == [1] and step(envs)[0][1]
         assert envs.unwrapped.get_attr("steps_taken")[1] == 1
         steps = [step(envs)[1]["offmap"] for _ in range(3)]
         assert not any(each["halted"].any() for each in steps)
         assert steps[-1]["step"][1] == (2 if mode == AutoresetMode.NEXT_STEP else 3)
     assert [halt["confirmed"] for halt in service.halts(f"{agent}-1")] == [True]
+
+
+def test_restarting_on_a_clear_is_a_choice(service, agent):
+    with make(service, agent, lengths=(50, 50, 50), restart_on_clear=True) as envs:
+        envs.reset(seed=0)
+        halt_id = envs.step(np.array([0, 7, 0]))[4]["offmap"]["halt_id"][1]
+        assert envs.unwrapped.get_attr("steps_taken") == (1, 0, 1)
+        wait_for(lambda: service.halts(f"{agent}-1"))
+        service.clear(halt_id)
+        assert envs.wait_until_cleared(30)
+        assert [step(envs)[1]["offmap"]["halted"][1] for _ in range(2)] == [False, False]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_reset_takes_the_place_of_a_pending_autoreset(service, agent, kind):
+    with make(service, agent, kind=kind, lengths=(1, 50, 50)) as envs:
+        envs.reset(seed=0)
+        assert step(envs)[0][0]
+        envs.reset(seed=0)
+        assert step(envs)[1]["offmap"]["step"].tolist() == [1, 1, 1]
+        assert envs.unwrapped.get_attr("steps_taken") == envs.unwrapped.get_attr("resets") == (2, 2, 2)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_same_step_does_not_reset_an_env_whose_last_observation_halts(service, agent, kind):
+    with make(service, agent, AutoresetMode.SAME_STEP, kind, (1, 1, 50)) as envs:
+        envs.reset(seed=0)
+        envs.unwrapped.set_attr("broken", [True, False, False])
+        observations, *_, infos = envs.step(ACTIONS)
+        assert infos["offmap"]["halted"].tolist() == [True, False, False]
+        assert envs.unwrapped.get_attr("resets") == (1, 2, 1)
+        assert (observations[0] == infos["final_obs"][0]).all() and abs(observations[1]).max() <= 1
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
@@ -143,8 +192,14 @@ def test_the_infos_follow_gymnasiums_layout(service, agent):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"agent": ["a", "b"]}, "one entry for each of the 3"), ({"agent": ["a"] * 3}, "id of its own")],
+    [
+        ({"agent": ["a", "b"]}, "one entry for each of the 3"),
+        ({"agent": ["a"] * 3}, "id of its own"),
+        ({"agent": "a", "store": "abc"}, "store must be a list"),
+        ({"agent": "a", "max_lag": 2}, "single agents"),
+        ({"agent": "a", "restart_on_clear": "no"}, "True or False"),
+    ],
 )
-def test_ids_that_do_not_match_the_envs_are_refused(options, message):
+def test_options_that_do_not_fit_the_envs_are_refused(options, message):
     with pytest.raises(offmap.InputError, match=message):
         offmap.VectorMonitored(SyncVectorEnv([ToyEnv] * 3), **options)

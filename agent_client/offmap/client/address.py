@@ -21,6 +21,13 @@ def service_url(url: str, scheme: str) -> str:
     return f"{scheme}{secure}://{parts.netloc}{parts.path.rstrip('/')}"
 
 
+def service_identity(url: str) -> str:
+    """The same text for the usual spellings of one address."""
+    parts = urlsplit(service_url(url, "http"))
+    host = "localhost" if parts.hostname in ("127.0.0.1", "::1") else parts.hostname
+    return f"{host}:{parts.port or {'http': 80, 'https': 443}[parts.scheme]}{parts.path}"
+
+
 def authorization(token: str | None) -> dict[str, str]:
     token = (token or os.environ.get("OFFMAP_TOKEN", "")).strip()
     if not (token.isascii() and token.isprintable()):

@@ -2,15 +2,19 @@
 
 import asyncio
 import inspect
-import time
-from collections.abc import Generator
+import os
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, Self
+from time import monotonic
+from typing import Any
+
+from typing_extensions import Self
 
 from offmap.client.address import DEFAULT_URL
-from offmap.client.base import BaseMonitor, Pending, Transport
-from offmap.client.options import Options
+from offmap.client.base import BaseMonitor
+from offmap.client.options import Hook, Options
+from offmap.client.shared_latch import Transport
 from offmap.client.websocket import WebSocketTransport
 from offmap.protocol.verdict import Verdict
 
@@ -25,25 +29,31 @@ class AsyncMonitor(BaseMonitor):
         self._entered = False
         super().__init__(transport, options)
 
-    async def reset(self, observation: Any, h: Any = None) -> Verdict:
+    async def reset(self, observation: Any, h: Any = None, *, time: float | None = None) -> Verdict:
+        self._check_usable()
         await self
-        return await self._finish(self._begin_reset(observation, h))
-
-    async def step(self, action: Any, observation: Any, h: Any = None) -> Verdict:
-        return await self._finish(self._begin_step(action, observation, h))
-
-    async def wait_until_cleared(self, timeout: float | None = None) -> bool:  # noqa: ASYNC109
-        await self
+        await self._wait_for_verdicts(0)
+        self._shared.answers.clear()
         await self._stop(self._held_verdict())
-        start = time.monotonic()
-        while self._latch.standing():
-            if timeout is not None and time.monotonic() - start >= timeout:
-                return False
-            await asyncio.sleep(_POLL_SECONDS)
-        return True
+        self._send_reset(observation, h, time)
+        return await self._finish(0)
+
+    async def step(self, action: Any, observation: Any, h: Any = None, *, time: float | None = None) -> Verdict:
+        self._send_step(action, observation, h, time)
+        return await self._finish(self._options.max_lag)
+
+    async def wait_until_cleared(self, timeout: float | None = None) -> bool:
+        await self
+        if self.halted:
+            await self._stop(self._held_verdict())
+        return await _poll(lambda: not self._latch.standing, timeout)
 
     async def close(self) -> None:
+        if self._process != os.getpid() or self._shared.closed:
+            return
         try:
+            self.idle()
+            await self._wait_for_verdicts(0)
             if self._options.on_halt is not None:
                 await self._stop(self._held_verdict())
         finally:
@@ -51,7 +61,7 @@ class AsyncMonitor(BaseMonitor):
 
     async def __aenter__(self) -> Self:
         if not self._entered:
-            await _wait(self._opened, self._options.connect_timeout)
+            await self._wait_for_future(self._opened, self._options.connect_timeout)
             self._entered = True
             self._settle_opening()
         return self
@@ -62,44 +72,82 @@ class AsyncMonitor(BaseMonitor):
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
 
-    async def _finish(self, pending: Pending) -> Verdict:
-        if pending.future is not None:
-            await _wait(pending.future, pending.seconds_left)
-        return await self._stop(self._settle(pending))
+    async def _finish(self, lag: int) -> Verdict:
+        await self._wait_for_verdicts(lag)
+        if self._latch.held is None and (reading := self._transport.catch_up()):
+            await self._wait_for_future(reading, self._options.timeout)
+            self._settle_catch_up(reading)
+        verdict = await self._stop(self._collect())
+        if warning := self._take_warning(verdict):
+            await _call(self._options.on_warning, warning)
+        return verdict
 
     async def _stop(self, verdict: Verdict) -> Verdict:
-        on_halt = self._options.on_halt
-        if verdict.halted and self._latch.claim():
-            with self._confirming(verdict):
-                if on_halt is not None and inspect.isawaitable(stopping := on_halt(verdict)):
-                    await stopping
+        if not verdict.halted:
+            return verdict
+        await _poll(lambda: not self._is_stopping_elsewhere(), None)
+        if self._begin_stop():
+            with self._stopping():
+                await _call(self._options.on_halt, verdict)
+        await _poll(lambda: not self._is_stopping_elsewhere(), None)
+        self._raise_unheard_error()
         return verdict
 
     def _stop_unattended(self) -> None:
-        verdict, on_halt = self._held_verdict(), self._options.on_halt
-        if on_halt is not None and self._latch.claim():
-            with self._confirming(verdict):
+        on_halt = self._options.on_halt
+        if on_halt is not None and self._begin_stop():
+            with self._stopping(unattended=True):
                 # A plain function runs here, so that it stops the machine even if the event loop is stuck.
-                if inspect.isawaitable(stopping := on_halt(verdict)):
-                    asyncio.run_coroutine_threadsafe(asyncio.wait_for(stopping, None), self._loop).result()
+                if inspect.isawaitable(stopping := on_halt(self._held_verdict())):
+                    awaiting = asyncio.wait_for(stopping, None)
+                    if self._loop.is_running():
+                        asyncio.run_coroutine_threadsafe(awaiting, self._loop).result()
+                    else:
+                        asyncio.run(awaiting)
 
+    async def _wait_for_verdicts(self, lag: int) -> None:
+        answered = asyncio.Event()
+        self._shared.wake = lambda: self._set_soon(answered)
+        try:
+            while (seconds := self._seconds_to_wait(lag)) is not None:
+                await _wait_for_event(answered, seconds)
+                answered.clear()
+        finally:
+            self._shared.wake = None
 
-async def _wait(future: Future[Any], seconds: float) -> None:
-    loop, done = asyncio.get_running_loop(), asyncio.Event()
+    async def _wait_for_future(self, future: Future[Any], seconds: float) -> None:
+        done = asyncio.Event()
+        future.add_done_callback(lambda _: self._set_soon(done))
+        await _wait_for_event(done, seconds)
 
-    def wake(_: object) -> None:
+    def _set_soon(self, event: asyncio.Event) -> None:
         with suppress(RuntimeError):  # The loop has closed, so nobody waits any more.
-            loop.call_soon_threadsafe(done.set)
+            self._loop.call_soon_threadsafe(event.set)
 
-    future.add_done_callback(wake)
-    timer = loop.call_later(seconds, done.set)
+
+async def _wait_for_event(event: asyncio.Event, seconds: float) -> None:
+    timer = asyncio.get_running_loop().call_later(seconds, event.set)
     try:
-        await done.wait()
+        await event.wait()
     finally:
         timer.cancel()
 
 
+async def _poll(condition: Callable[[], bool], seconds: float | None) -> bool:
+    start = monotonic()
+    while not condition():
+        if seconds is not None and monotonic() - start >= seconds:
+            return False
+        await asyncio.sleep(_POLL_SECONDS)
+    return True
+
+
+async def _call(hook: Hook | None, verdict: Verdict) -> None:
+    if hook is not None and inspect.isawaitable(result := hook(verdict)):
+        await result
+
+
 def connect_async(url: str = DEFAULT_URL, **options: Any) -> AsyncMonitor:
-    """`connect` for asyncio, with the same arguments. `on_halt` may be a coroutine function."""
+    """`connect` for asyncio, with the same arguments. `on_halt` and `on_warning` may be coroutine functions."""
     checked = Options(**options)
     return AsyncMonitor(WebSocketTransport(url, checked), checked)

@@ -1,136 +1,198 @@
 """What every monitor does around a step, whichever transport scores it and however it waits."""
 
+import asyncio
+import atexit
 import logging
+import os
+import sys
 import threading
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent import futures
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any
 
-from offmap.client.latch import Latch
+import numpy as np
+
+from offmap.client.forks import refuse_if_forked
+from offmap.client.latch import Latch, Stop
 from offmap.client.options import Options
+from offmap.client.shared_latch import SharedLatch, Transport
 from offmap.errors import InputError, NotFinite, OffmapError
-from offmap.protocol.halt import MAX_REASON, Cause, Halt
+from offmap.protocol.finding import Finding
+from offmap.protocol.halt import Cause, check_own_halt
 from offmap.protocol.messages import Source, Step, Welcome
 from offmap.protocol.verdict import Verdict, under, verdict_for
+from offmap.spaces import Spaces, numbers
 
 log = logging.getLogger("offmap")
 
-# A running loop picks up a halt in its next step, where `on_halt` cannot race with an action.
-# Only a loop that takes longer than this is stopped from another thread.
-_GRACE_SECONDS = 0.05
+# A waiting loop shows this often within `max_gap` that it is awake, so that a pause of the whole process is noticed.
+_SIGNS_OF_LIFE = 10
 
-
-class Transport(Protocol):
-    """Carries steps to a judge and halts to the latch. No method blocks, except `close`."""
-
-    welcome: Welcome | None
-    problem: str
-    """Why the judge could last not be reached."""
-    reachable: bool
-    """False from `abandon` until contact is made again."""
-
-    def open(self, latch: Latch) -> Future[None]:
-        """Done once `welcome` is set, or failed with the refusal."""
-
-    def submit(self, step: Step, wanted: bool) -> Future[Verdict]:
-        """Gives any halt to the latch before the verdict. If not `wanted`, nobody waits for it."""
-
-    def abandon(self) -> None:
-        """The deadline has passed."""
-
-    def sync(self) -> None:
-        """The latch has a halt of the client's own making, or `on_halt` has ended."""
-
-    def close(self) -> None: ...
-
-
-class Pending(NamedTuple):
-    """A step on its way. Without a future there is nothing to wait for."""
-
-    step: int
-    deadline: float
-    future: Future[Verdict] | None
-
-    @property
-    def seconds_left(self) -> float:
-        return max(0.0, self.deadline - time.monotonic())
+_in_on_halt: ContextVar[tuple["BaseMonitor", ...]] = ContextVar("in_on_halt", default=())
 
 
 class BaseMonitor(ABC):
     def __init__(self, transport: Transport, options: Options) -> None:
         self._transport = transport
         self._options = options
-        self._latch = Latch(self._start_grace)
-        self._closed = threading.Event()
-        self._step: int | None = None
+        self._process = os.getpid()
+        self._loop_thread: int | None = None
         self._source: Source = "model"
-        self._quiet_since: float | None = None
-        self._warned: set[str] = set()
-        self._opened = transport.open(self._latch)
-        if options.max_gap is not None:
-            threading.Thread(target=self._watch_gaps, args=[options.max_gap], daemon=True).start()
+        self._attempted = 0
+        """The number of the latest step that the loop handed over, usable or not."""
+        self._acting = False
+        """Whether a wrapper has run an action whose observation has not been handed over."""
+        self._latest = Verdict(step=0)
+        """The latest verdict that came from the detector."""
+        self._unheard_warning: Verdict | None = None
+        self._unheard_error: BaseException | None = None
+        """Raised by `on_halt` in the watchdog's thread."""
+        self._logged: set[str] = set()
+        self._shared = SharedLatch(transport, options, self._stop_unattended)
+        self._latch = self._shared.state
+        self._opened = transport.open(self._shared)
+        # A script that ends on `Halted` still owes the service its confirmation and evidence.
+        atexit.register(self._close_at_exit)
 
     @property
     def halted(self) -> bool:
         """Whether the agent may not act: true from a halt until the first reset after its clearing."""
-        return self._latch.held is not None
+        refuse_if_forked(self._process, "monitor")
+        if self._latch.held is None and not self._shared.closed:
+            self._get_up_to_date()
+        return not self._shared.update(Latch.check)
+
+    @property
+    def spaces(self) -> Spaces | None:
+        """What the model takes. None until the service has been reached."""
+        welcome = self._transport.welcome
+        return welcome.spaces if welcome else None
 
     def idle(self) -> None:
-        """Say that the machine is at rest, so that `max_gap` does not count until the next step."""
-        self._quiet_since = None
+        """Say that the machine is at rest until the next step, so that neither `max_gap` nor a kill halts it."""
+        refuse_if_forked(self._process, "monitor")
+        self._shared.update(Latch.rest)
 
     @abstractmethod
     def _stop_unattended(self) -> None:
-        """Call `on_halt` on behalf of a loop that is not in a step."""
+        """Call `on_halt` from the watchdog's thread."""
+
+    def _get_up_to_date(self) -> None:
+        """A paused process wakes its threads in any order, so a halt may still lie unread."""
+        if reading := self._transport.catch_up():
+            futures.wait([reading], self._options.timeout)
+            self._settle_catch_up(reading)
+
+    def _settle_catch_up(self, reading: futures.Future[None]) -> None:
+        if not reading.done():
+            what = f"the connection was not read for {self._options.timeout:g} s"
+            self._shared.update(lambda latch, now: latch.lose_contact(what, now))
 
     def _settle_opening(self) -> None:
-        if not self._opened.done():
-            self._lose_contact(0, f"no connection within {self._options.connect_timeout:g} s")
-        elif error := self._opened.exception():
+        if self._opened.done() and (error := self._opened.exception()):
             self._close()
             raise error
+        self._shared.update(Latch.open)
+        if not self._opened.done():
+            what = f"no connection within {self._options.connect_timeout:g} s"
+            self._shared.update(lambda latch, now: latch.lose_contact(what, now))
+
+    def _check_usable(self) -> None:
+        refuse_if_forked(self._process, "monitor")
+        if self._shared.closed:
+            raise OffmapError("the monitor is closed")
+
+    def _begin_closing(self) -> None:
+        if self._process == os.getpid():
+            self._transport.begin_closing()
 
     def _close(self) -> None:
-        self._closed.set()
-        self._transport.close()
+        if self._process == os.getpid():
+            atexit.unregister(self._close_at_exit)
+            self._shared.close()
 
-    def _begin_reset(self, observation: Any, h: Any) -> Pending:
-        self._latch.rearm()
-        self._step = None
-        self._source = "model" if h is None else "agent"
-        return self._begin(0, observation, None, h)
+    def _close_at_exit(self) -> None:
+        if self._process != os.getpid():
+            return
+        # Python sets `last_value` for an error that ends the program, and for any error at a prompt.
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        if error is not None and self._latch.in_episode:
+            self._halt("unreachable", f"the agent's process ended with {type(error).__name__} in mid-episode")
+        self._stop_unattended()
+        self._shared.close()
 
-    def _begin_step(self, action: Any, observation: Any, h: Any) -> Pending:
-        if self._step is None and not self.halted:
-            raise InputError("step before reset: an episode starts with reset")
-        if self._step is None:
-            return Pending(0, 0.0, None)
-        return self._begin(self._step + 1, observation, action, h)
+    def _halt(self, cause: Cause, reason: str, step: int | None = None, finding: Finding | None = None) -> None:
+        self._shared.update(lambda latch, now: latch.halt(cause, reason, now, step=step, finding=finding))
 
-    def _begin(self, step: int, observation: Any, action: Any, h: Any) -> Pending:
-        if self._closed.is_set():
-            raise OffmapError("the monitor is closed")
-        self._quiet_since = None
-        deadline = time.monotonic() + self._options.timeout
-        welcome = self._transport.welcome
-        if welcome is None:
-            self._step = step
-            return Pending(step, deadline, None)
+    def _halt_on_request(self, reason: str, cause: Cause, finding: Finding | None) -> None:
+        self._check_usable()
+        check_own_halt(cause, reason)
+        self._halt(cause, reason, finding=finding)
+
+    def _may_run(self, action: Any) -> bool:
+        """Whether a wrapper may run `action` now. If it does, it sets `_acting`."""
+        self._check_usable()
+        if self._acting:
+            step = (self._latch.step or 0) + 1
+            self._halt("invalid", f"step {step} was interrupted before its observation could be scored", step)
+        self._check_action(action)
+        return not self.halted
+
+    def _check_action(self, action: Any) -> None:
+        """Halt for an action that could not be scored once it had run."""
         try:
-            data = self._pack(welcome, step, observation, action, h)
+            given, welcome = numbers(action, "the action"), self._transport.welcome
+            if welcome is not None:
+                actions = welcome.spaces.actions
+                given = actions.convert(given[None], f"model {welcome.model}")
+                if actions.contains(given)[0]:
+                    return
+            if not np.isfinite(given).all():
+                raise NotFinite("the action")
+            if welcome is not None:
+                raise InputError(
+                    f"the action {', '.join(f'{value:g}' for value in given[0])} is out of range ({actions})"
+                )
         except InputError as error:
-            self._refuse(step, error)
-            return Pending(step, deadline, None)
-        self._step = step
-        # A known outage must not slow every step of an agent that carries on, or has stopped already.
-        wanted = self._transport.reachable or not (self.halted or self._options.on_unreachable == "continue")
-        future = self._transport.submit(Step(step, self._source, data), wanted)
-        return Pending(step, deadline, future if wanted else None)
+            self._halt("invalid", str(error), (self._latch.step or 0) + 1)
 
-    def _pack(self, welcome: Welcome, step: int, observation: Any, action: Any, h: Any) -> bytes:
+    def _send_reset(self, observation: Any, h: Any, time: Any) -> None:
+        """The earlier episode's verdicts must have been collected."""
+        self._check_usable()
+        self._shared.update(Latch.rearm)
+        self._latest = Verdict(step=0)
+        self._source = "model" if h is None else "agent"
+        self._send(0, observation, None, h, time)
+
+    def _send_step(self, action: Any, observation: Any, h: Any, time: Any) -> None:
+        self._check_usable()
+        if self._latch.step is not None:
+            self._send(self._latch.step + 1, observation, action, h, time)
+        elif self._latch.held is None:
+            raise InputError("step before reset: an episode starts with reset")
+
+    def _send(self, step: int, observation: Any, action: Any, h: Any, time: Any) -> None:
+        self._loop_thread, self._attempted = threading.get_ident(), step
+        welcome = self._transport.welcome
+        try:
+            data = None if welcome is None else self._pack(welcome, step, observation, action, h, time)
+        except InputError as error:
+            if step == 0 and not isinstance(error, NotFinite):
+                self._shared.update(Latch.refuse_reset)
+                raise
+            self._halt("invalid", str(error), step)
+        else:
+            if data is None:
+                self._shared.update(lambda latch, now: latch.send(step, now, awaited=False))
+            else:
+                self._shared.submit(Step(step, self._source, data))
+        self._acting = False
+
+    def _pack(self, welcome: Welcome, step: int, observation: Any, action: Any, h: Any, time: Any) -> bytes:
         terms, taker = welcome.terms.get(self._source), f"model {welcome.model}"
         if terms is None:
             raise InputError(welcome.refused[self._source])
@@ -139,86 +201,96 @@ class BaseMonitor(ABC):
         if h is not None and self._source == "model":
             raise InputError("h was not given at reset: an agent sends its own h in every step or in none")
         if terms.rule is None:
-            self._warn_once(f"{taker} is not calibrated: steps are scored, but no novelty halts this agent")
+            self._log_once(f"{taker} is not calibrated: steps are scored, but no novelty halts this agent")
         if terms.longest_episode is not None and step == terms.longest_episode + 1:
-            self._warn_once(
+            self._log_once(
                 f"this episode outlasts the {terms.longest_episode} steps that {taker} was calibrated on, "
                 "so false halts are likelier than its budget says"
             )
-        return welcome.spaces.pack(observation, action, h, h_size=terms.h_size, taker=taker).tobytes()
+        return welcome.spaces.pack(observation, action, h, time=time, h_size=terms.h_size, taker=taker).tobytes()
 
-    def _settle(self, pending: Pending) -> Verdict:
-        """The verdict, once the future is done or the deadline has passed."""
-        verdict, future = Verdict(step=pending.step), pending.future
-        if future is not None and future.done():
-            try:
-                verdict = future.result()
-            except InputError as error:
-                self._refuse(pending.step, error)
-        elif future is not None:
-            self._lose_contact(pending.step, f"no verdict within {self._options.timeout:g} s")
-        self._quiet_since = time.monotonic()
-        return under(self._latch.held, verdict)
+    def _seconds_to_wait(self, lag: int) -> float | None:
+        """How long to sleep before asking again, or None once at most `lag` verdicts are outstanding."""
+
+        def wait(latch: Latch, now: float) -> float | None:
+            latch.wait(now)
+            if len(latch.awaited) <= lag:
+                return None
+            left, max_gap = latch.awaited[0].deadline - now, self._options.max_gap
+            return left if max_gap is None else min(left, max_gap / _SIGNS_OF_LIFE)
+
+        return self._shared.update(wait)
+
+    def _collect(self) -> Verdict:
+        """One verdict for those that have come since the last call: the first that fired, or else the latest."""
+        answers, chosen = self._shared.answers, None
+        while answers:
+            verdict, before = answers.popleft(), self._latest
+            if isinstance(verdict, InputError):
+                self._shared.update(Latch.refuse_reset)
+                raise verdict
+            if verdict.would_halt and verdict.reason is None and before.would_halt:
+                # Only the first step of a run that fires is explained.
+                verdict = replace(verdict, finding=before.finding, reason=before.reason)
+            if verdict.warning and not before.warning:
+                self._unheard_warning = verdict
+            if chosen is None or not (chosen.halted or (chosen.would_halt and not verdict.halted)):
+                chosen = verdict
+            self._latest = verdict
+        held = self._latch.held
+        if self._options.max_lag and held is not None and not (chosen and chosen.halted):
+            return self._held_verdict()
+        if chosen is None:
+            pipelined = self._options.max_lag and self._transport.reachable
+            chosen = self._latest if pipelined else Verdict(step=self._attempted)
+        return under(held, chosen)
 
     def _held_verdict(self) -> Verdict:
-        halt = self._latch.held
-        return Verdict(step=self._step or 0) if halt is None else verdict_for(halt, self._step or 0)
+        halt, step = self._latch.held, self._latch.step or 0
+        return Verdict(step=step) if halt is None else verdict_for(halt, step)
 
-    def _refuse(self, step: int, error: InputError) -> None:
-        if step == 0 and not isinstance(error, NotFinite):
-            self._step = None
-            raise error
-        self._halt("invalid", str(error), step)
+    def _take_warning(self, verdict: Verdict) -> Verdict | None:
+        """The verdict to give `on_warning`, if the warning level has been crossed since it was last called."""
+        warning, self._unheard_warning = self._unheard_warning, None
+        return None if verdict.halted else warning
 
-    def _lose_contact(self, step: int, what: str) -> None:
-        reason = f"{what}: {self._transport.problem}"
-        self._transport.abandon()
-        if self._options.on_unreachable == "halt":
-            self._halt("unreachable", reason, step)
-        else:
-            log.warning("agent %r goes on unmonitored: %s", self._options.agent, reason)
+    def _begin_stop(self) -> bool:
+        return self._shared.update(lambda latch, _: latch.begin_stop())
 
-    def _halt(self, cause: Cause, reason: str, step: int | None) -> None:
-        if not self.halted:
-            agent = self._options.agent
-            self._latch.learn(Halt(agent=agent, cause=cause, reason=reason[:MAX_REASON], by=agent, step=step))
-            self._transport.sync()
+    def _is_stopping_elsewhere(self) -> bool:
+        return self._latch.stop is Stop.RUNNING and self not in _in_on_halt.get()
 
     @contextmanager
-    def _confirming(self, verdict: Verdict) -> Iterator[None]:
+    def _stopping(self, unattended: bool = False) -> Iterator[None]:
         """Surrounds the call of `on_halt`, whose return confirms the stop."""
-        stopped = False
+        outcome, token = Stop.DUE, _in_on_halt.set((*_in_on_halt.get(), self))
         try:
             yield
-            stopped = True
-        finally:
-            self._latch.attend(stopped)
-            self._transport.sync()
-            log.warning("agent %r is halted (%s): %r", self._options.agent, verdict.halt_id, verdict.reason)
-
-    def _start_grace(self) -> None:
-        if self._options.on_halt is not None:
-            timer = threading.Timer(_GRACE_SECONDS, self._end_grace)
-            timer.daemon = True
-            timer.start()
-
-    def _end_grace(self) -> None:
-        try:
-            if self.halted and not self._closed.is_set():
-                self._stop_unattended()
-        except Exception:
+            outcome = Stop.CONFIRMED
+        except BaseException as error:
+            # An interrupted stop is due again. In the watchdog's thread nothing interrupts.
+            if unattended or not isinstance(error, KeyboardInterrupt | asyncio.CancelledError):
+                outcome = Stop.FAILED
+            if not unattended:
+                raise
+            self._unheard_error = error
             log.exception("on_halt of agent %r failed, so its stop is unconfirmed", self._options.agent)
+        finally:
+            _in_on_halt.reset(token)
+            self._end_stop(outcome)
 
-    def _watch_gaps(self, max_gap: float) -> None:
-        wait = max_gap
-        while not self._closed.wait(wait):
-            since = self._quiet_since
-            wait = max_gap if since is None else since + max_gap - time.monotonic()
-            if wait <= 0:
-                self._quiet_since, wait = None, max_gap
-                self._halt("unreachable", f"the agent sent no step for {max_gap:g} s", self._step)
+    def _end_stop(self, outcome: Stop) -> None:
+        halt = self._latch.held
+        self._shared.update(lambda latch, _: latch.end_stop(outcome))
+        if halt is not None and outcome is not Stop.DUE:
+            log.warning("agent %r is halted (%s): %r", self._options.agent, halt.id, halt.reason)
 
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
+    def _raise_unheard_error(self) -> None:
+        error, self._unheard_error = self._unheard_error, None
+        if error is not None:
+            raise error
+
+    def _log_once(self, message: str) -> None:
+        if message not in self._logged:
+            self._logged.add(message)
             log.warning("agent %r: %s", self._options.agent, message)

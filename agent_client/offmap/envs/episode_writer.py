@@ -33,7 +33,7 @@ class EpisodeWriter:
 
     def __init__(self, folder: Path, metadata: Mapping[str, Any], first_rows: list[dict[str, Array]]) -> None:
         self._folder, self._metadata = folder, metadata
-        self._episode = f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:8]}"  # noqa: UP017
+        self._episode = f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S%f}-{uuid.uuid4().hex[:8]}"
         self._row_bytes = sum(value.nbytes for value in first_rows[0].values())
         self._chunk_rows = max(1, min(_CHUNK_ROWS, _CHUNK_BYTES // self._row_bytes))
         self._chunk = 0

@@ -9,7 +9,7 @@ from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
-from typing_extensions import Self  # noqa: UP035
+from typing_extensions import Self
 
 from offmap.client.forks import refuse_if_forked
 from offmap.envs.episode_writer import EpisodeWriter
@@ -155,7 +155,7 @@ class Recorded(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs)
         folder: str | os.PathLike[str],
         *,
         h: Callable[[Any, Any], Any] | None = None,
-        time: Callable[[Any, dict[str, Any]], float] | None = None,
+        time: Callable[[Any, dict[str, Any]], float | None] | None = None,
         names: Names | None = None,
         periods: Mapping[str, float] | None = None,
         rate: float | None = None,
@@ -166,7 +166,7 @@ class Recorded(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs)
         gym.utils.RecordConstructorArgs.__init__(self, folder=os.fspath(folder), **features)
         gym.Wrapper.__init__(self, env)
         self._h = h or (lambda observation, action: None)
-        self._time = time or (lambda observation, info: None)
+        self._time: Callable[[Any, dict[str, Any]], float | None] = time or (lambda observation, info: None)
         self._recording = False
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:

@@ -52,7 +52,7 @@ def finite(value: float | None) -> float | None:
 
 def named_scores(names: tuple[str, ...], values: list[float]) -> dict[str, float | None]:
     """Empty for a step that was not scored."""
-    return dict(zip(names, map(finite, values), strict=False))
+    return dict(zip(names, values if math.isfinite(sum(values)) else map(finite, values), strict=False))
 
 
 def verdict_of(reply: Reply, terms: Terms) -> Verdict:
@@ -86,4 +86,5 @@ def under(halt: Halt | None, verdict: Verdict) -> Verdict:
     if halt is None:
         return verdict
     reason = halt.reason if halt.active else f"{halt.reason} (cleared: reset to restart)"
-    return replace(verdict, halted=True, halt_id=halt.id, cause=halt.cause, reason=reason, finding=halt.finding)
+    finding = halt.finding or verdict.finding
+    return replace(verdict, halted=True, halt_id=halt.id, cause=halt.cause, reason=reason, finding=finding)

@@ -1,130 +1,186 @@
 """A monitor that scores in the agent's own process."""
 
-import logging
 import os
 import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import fields, replace
+from functools import cached_property, partial
 from queue import SimpleQueue
-from typing import Literal
+from typing import Any, Literal
 
-import msgspec
-
-from offmap.client.latch import Latch
+from offmap.client.halt_file import HaltFile
+from offmap.client.latch import Stop
 from offmap.client.monitor import Monitor
-from offmap.client.options import Options
+from offmap.client.options import DEFAULT_MAX_GAP, Hook, Options, Store
+from offmap.client.shared_latch import SharedLatch
 from offmap.errors import InputError
-from offmap.files import write_atomically
+from offmap.protocol.finding import Finding
 from offmap.protocol.halt import Halt, check_name
 from offmap.protocol.messages import HISTORY_STEPS, VERSION, Step, Welcome
-from offmap.protocol.verdict import Verdict, verdict_of
+from offmap.protocol.verdict import Verdict, under, verdict_of
 from offmap_models.loading.open_model import open_model
 from offmap_models.monitoring.agent_state import AgentState, Incident, score, start, terms_of
 from offmap_models.monitoring.detector import detectors_by_source
-from offmap_models.storage.model_folder import Model, decode_versioned
+from offmap_models.storage.model_folder import Model
 
-log = logging.getLogger("offmap")
-
-_FORMAT = 1
+_UNNAMED = "local"
 _KEPT_CLEARED = 1000
 
 
-@dataclass(frozen=True)
-class _Stored:
-    format_version: int
-    halts: list[Halt]
-
-
-class _HaltFile:
-    """The halts in force and the latest cleared ones. Without a path they are kept in memory only."""
-
-    def __init__(self, path: Path | None) -> None:
-        self._path = path
-        self._writing = threading.Lock()
-        self.halts: dict[str, Halt] = {}
-        if path is not None and path.exists():
-            self.halts = {halt.id: halt for halt in decode_versioned(path, path.read_bytes(), _Stored, _FORMAT).halts}
-        try:
-            self.note([])
-        except OSError as error:
-            raise InputError(f"halts cannot be kept in {path}: {error.strerror}") from error
-
-    def note(self, changed: list[Halt]) -> None:
-        with self._writing:
-            cleared = {halt.id: halt for halt in self.halts.values() if not halt.active}
-            halts = self.halts | {halt.id: halt for halt in changed} | cleared
-            for halt_id in list(cleared)[:-_KEPT_CLEARED]:
-                del halts[halt_id]
-            if self._path is not None:
-                write_atomically(self._path, msgspec.json.encode(_Stored(_FORMAT, list(halts.values()))))
-            self.halts = halts
-
-
-class _Local:
-    """The transport. It scores on a thread of its own, so that a stuck device cannot hold the agent past `timeout`."""
+class _LocalTransport:
+    """Scores on a thread of its own, so that a stuck device cannot hold the agent past `timeout`."""
 
     problem = "scoring is too slow"
     reachable = True
 
-    def __init__(self, model: Model, rule: str | None, device: str, file: _HaltFile, options: Options) -> None:
-        self._model, self._file, self._options = model, file, options
+    def __init__(self, model: Model, rule: str | None, device: str, options: Options) -> None:
+        self._model, self._options = model, options
         self._detectors, refused = detectors_by_source(model, rule, device)
+        if not options.shadow and any(detector.rule is None for detector in self._detectors.values()):
+            raise InputError(
+                f"model {model.name} is not calibrated, so it would halt nothing: "
+                "run offmap calibrate, or pass shadow=True to only watch"
+            )
         self._terms = {source: terms_of(detector) for source, detector in self._detectors.items()}
         self.welcome: Welcome | None = Welcome(VERSION, model.name, model.spaces, self._terms, refused, 0)
-        self._position: AgentState | None = None
-        self._queue: SimpleQueue[tuple[Step, Future[Verdict]] | None] = SimpleQueue()
+        self._state: AgentState | None = None
+        self._firing = False
+        self._queue: SimpleQueue[tuple[Step, int | None] | None] = SimpleQueue()
+        self._explaining = threading.Lock()
+        self._unexplained: tuple[Halt, Incident] | None = None
 
-    def open(self, latch: Latch) -> Future[None]:
+    def open_halt_file(self) -> HaltFile:
+        identity = f"local {self._options.agent}"
+        if self._options.agent == _UNNAMED:
+            # A retrained model finds its robot's halts, and a model of another robot does not.
+            spaces = self._model.spaces
+            keys = sorted((name, key.source_shape or key.shape) for name, key in spaces.observations.items())
+            identity += f" {keys} {len(spaces.actions.low)}"
+        return HaltFile.open(self._options.store, identity, _KEPT_CLEARED)
+
+    def open(self, latch: SharedLatch) -> Future[None]:
         self._latch = latch
-        for halt in self._file.halts.values():
-            if halt.active:
-                latch.learn(halt)
         threading.Thread(target=self._work, name="offmap-local", daemon=True).start()
         opened: Future[None] = Future()
         opened.set_result(None)
         return opened
 
-    def submit(self, step: Step, wanted: bool) -> Future[Verdict]:
-        future: Future[Verdict] = Future()
-        if self._queue.qsize() < HISTORY_STEPS:
-            self._queue.put((step, future))
-        else:
-            future.set_exception(InputError(f"scoring has fallen {HISTORY_STEPS} steps behind"))
-        return future
+    def submit(self, step: Step, ticket: int | None) -> None:
+        self._queue.put((step, ticket))
+
+    def backlog(self) -> int:
+        return self._queue.qsize()
 
     def _work(self) -> None:
         while job := self._queue.get():
+            step, ticket = job
             try:
-                job[1].set_result(self._judge(job[0]))
+                answer: Verdict | InputError = self._score(step)
             except InputError as error:
-                job[1].set_exception(error)
+                answer = error
+            if ticket is not None:
+                self._latch.answer(ticket, step.step, answer)
 
-    def _judge(self, step: Step) -> Verdict:
-        position = self._position if step.step and self._position else start(self._detectors[step.source])
-        position.check(step.step, step.data)
-        [outcome] = score([(position, step.data)])
-        self._position, options = position.after(outcome), self._options
-        if self._latch.held is None and (outcome.invalid or (outcome.fired and not options.shadow)):
-            incident = Incident(position, step.data, outcome)
-            self._latch.learn(incident.halt(options.agent, self._model.name, dict(options.labels or {})))
-            # An `on_halt` that ends the process must find the halt on disk.
-            self.sync()
-        return verdict_of(position.reply(outcome), self._terms[step.source])
+    def _score(self, step: Step) -> Verdict:
+        before = self._state if step.step and self._state else start(self._detectors[step.source])
+        before.check(step.step, step.data)
+        [outcome] = score([(before, step.data)])
+        was_firing, self._firing = self._firing and step.step > 0, outcome.fired
+        self._state, reply = before.after(outcome), before.reply(outcome)
+        if not (outcome.fired or outcome.invalid) or self._latch.state.held is not None:
+            return verdict_of(reply, self._terms[step.source])
+        incident = Incident(before, step.data, outcome)
+        if outcome.invalid or not self._options.shadow:
+            verdict = verdict_of(reply, self._terms[step.source])
+            self._raise_unexplained(incident, verdict)
+            return verdict
+        if not was_firing:
+            spared = self._halt_for(incident)
+            reply.finding, reply.reason = spared.finding, spared.reason
+        return verdict_of(reply, self._terms[step.source])
+
+    def _raise_unexplained(self, incident: Incident, verdict: Verdict) -> None:
+        """An explanation takes many steps' time, so it is made once the machine has been told to stop."""
+        invalid = incident.outcome.invalid
+        halt = Halt(
+            agent=self._options.agent,
+            cause="invalid" if invalid else "novelty",
+            reason="the step cannot be scored" if invalid else "the halting rule fired",
+            by="offmap",
+            step=verdict.step,
+            model=self._model.name,
+            scores=verdict.scores,
+            cusum=verdict.cusum,
+            threshold=verdict.threshold,
+        )
+        self._unexplained = halt, incident
+        self._latch.learn(halt)
+
+    def explain(self) -> None:
+        """Give the latest halt its reason and finding, if it lacks them. It is not cleared before this."""
+        with self._explaining:
+            if self._unexplained is not None:
+                halt, incident = self._unexplained
+                explained = replace(self._halt_for(incident), id=halt.id, time=halt.time)
+                self._latch.learn(explained)
+                self._unexplained = None
+
+    def _halt_for(self, incident: Incident) -> Halt:
+        return incident.halt(self._options.agent, self._model.name, dict(self._options.labels or {}))
+
+    def catch_up(self) -> None:
+        """Halts go straight to the latch."""
 
     def abandon(self) -> None:
         """The step is still scored, and can still halt the agent."""
 
-    def sync(self) -> None:
-        try:
-            self._file.note([replace(halt, confirmed=self._latch.confirmed) for halt in self._latch.standing()])
-        except OSError as error:
-            log.error("the halt holds, but would not survive a restart: %s", error)
+    def rest(self) -> None:
+        """There is nobody to tell."""
+
+    sync = begin_closing = rest
 
     def close(self) -> None:
         self._queue.put(None)
+
+
+class _LazyVerdict(Verdict):
+    """What `on_halt` is given. It waits for `reason` and `finding` only if it reads them."""
+
+    __slots__ = ("_explain",)
+    _explain: Callable[[], Verdict]
+
+    @classmethod
+    def of(cls, verdict: Verdict, explain: Callable[[], Verdict]) -> Verdict:
+        lazy = object.__new__(cls)
+        vars(lazy).update(vars(verdict))
+        del vars(lazy)["reason"], vars(lazy)["finding"]
+        object.__setattr__(lazy, "_explain", explain)
+        return lazy
+
+    @cached_property
+    def reason(self) -> str | None:
+        return self._explain().reason
+
+    @cached_property
+    def finding(self) -> Finding | None:
+        return self._explain().finding
+
+    def _plain(self) -> Verdict:
+        return Verdict(**{each.name: getattr(self, each.name) for each in fields(self)})
+
+    def as_dict(self) -> dict[str, Any]:
+        return self._plain().as_dict()
+
+    def __eq__(self, other: object) -> bool:
+        return self._plain() == other
+
+    def __repr__(self) -> str:
+        return repr(self._plain())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Verdict, **vars(self._plain())), ()
 
 
 class LocalMonitor(Monitor):
@@ -132,7 +188,6 @@ class LocalMonitor(Monitor):
 
     Args:
         model: A model folder or a shipped model's name.
-        store: A file that keeps this agent's halts through restarts. Without one they end with the process.
         rule: As for `offmap serve`, like `device`. The other arguments are those of `connect`.
     """
 
@@ -140,31 +195,62 @@ class LocalMonitor(Monitor):
         self,
         model: str | os.PathLike[str],
         *,
-        agent: str = "local",
-        on_halt: Callable[[Verdict], object] | None = None,
-        store: str | os.PathLike[str] | None = None,
+        agent: str = _UNNAMED,
+        on_halt: Hook | None = None,
+        on_warning: Hook | None = None,
+        store: Store = None,
         rule: str | None = None,
         device: str = "cpu",
         timeout: float = 1.0,
         on_unreachable: Literal["halt", "continue"] = "halt",
         shadow: bool = False,
         labels: Mapping[str, str] | None = None,
-        max_gap: float | None = None,
+        max_gap: float | None = DEFAULT_MAX_GAP,
     ) -> None:
-        limits = Options(agent=agent, timeout=timeout, on_unreachable=on_unreachable, max_gap=max_gap)
-        options = replace(limits, on_halt=on_halt, shadow=shadow, labels=labels)
-        self._file = _HaltFile(None if store is None else Path(store))
-        super().__init__(_Local(open_model(os.fspath(model)), rule, device, self._file, options), options)
+        limits = Options(agent=agent, timeout=timeout, on_unreachable=on_unreachable, max_gap=max_gap, store=store)
+        options = replace(limits, on_halt=on_halt, on_warning=on_warning, shadow=shadow, labels=labels)
+        self._local = _LocalTransport(open_model(os.fspath(model)), rule, device, options)
+        super().__init__(self._local, options)
 
     def clear(self, halt_id: str, *, by: str, reason: str) -> None:
         """Permit the agent to restart, by `reset`. This is the operator's act: call it from a button or a prompt."""
+        self._check_usable()
         check_name(by, "the operator's name")
-        if not reason.strip():
+        if not (isinstance(reason, str) and reason.strip()):
             raise InputError("clearing a halt needs a reason")
-        halt = next((halt for halt in self._latch.standing() if halt.id == halt_id), None)
-        if halt is None and halt_id not in self._file.halts:
+        self._local.explain()
+        halt = self._latch.standing.get(halt_id)
+        if halt is None and halt_id not in self._shared.file.halts:
             raise InputError(f"there is no halt {halt_id!r}")
         if halt is not None:
             cleared = replace(halt, active=False, cleared_time=time.time(), cleared_by=by, cleared_reason=reason)
-            self._file.note([replace(cleared, confirmed=self._latch.confirmed)])
-            self._latch.learn(cleared)
+            self._shared.file.save([replace(cleared, confirmed=self._latch.stop is Stop.CONFIRMED)])
+            self._shared.learn(cleared)
+
+    def _send(self, step: int, observation: Any, action: Any, h: Any, time: Any) -> None:
+        if self._local.backlog() < HISTORY_STEPS:
+            super()._send(step, observation, action, h, time)
+        else:
+            self._halt("invalid", f"scoring has fallen {HISTORY_STEPS} steps behind", step)
+
+    def _call_on_halt(self, verdict: Verdict) -> None:
+        lazy = _LazyVerdict.of(verdict, partial(self._explained, verdict))
+        try:
+            super()._call_on_halt(lazy)
+        finally:
+            lazy.as_dict()  # `on_halt` may keep it until this halt is long gone.
+
+    def _stop(self, verdict: Verdict) -> Verdict:
+        if not verdict.halted:
+            return verdict
+        try:
+            super()._stop(verdict)
+        finally:
+            verdict = self._explained(verdict)
+            self._shared.save()
+        return verdict
+
+    def _explained(self, verdict: Verdict) -> Verdict:
+        self._local.explain()
+        halt = self._latch.held
+        return under(halt, verdict) if halt is not None and halt.id == verdict.halt_id else verdict

@@ -1,0 +1,184 @@
+"""An agent's halts on its own disk, so that its next process starts halted too.
+
+A write that waits for the disk is too slow to come before a stop. So each live monitor also has a *mark*: a locked
+file, written without waiting, with the halts that hold if the process dies now. In mid-episode that is a halt for
+having vanished. A monitor that opens takes over the halts of every mark that is no longer locked.
+"""
+
+import hashlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from io import FileIO
+from pathlib import Path
+
+import msgspec
+from filelock import FileLock, lock_descriptor
+from platformdirs import user_state_path
+
+from offmap.client.forks import parent_only
+from offmap.client.options import Store
+from offmap.errors import InputError
+from offmap.files import write_atomically
+from offmap.protocol.halt import Halt, new_id
+
+log = logging.getLogger("offmap")
+
+_FORMAT = 1
+_PRIVATE = 0o600
+_LOCK_SECONDS = 2.0
+_VANISHED = "the agent's process ended in mid-episode, without closing its monitor"
+
+
+@dataclass(frozen=True)
+class _Versioned:
+    format_version: int
+
+
+@dataclass(frozen=True)
+class _Stored(_Versioned):
+    halts: list[Halt]
+
+
+class Unwritable(InputError):
+    """The place for the halts cannot be written to."""
+
+
+class HaltFile:
+    """Without a path, halts are kept in memory only."""
+
+    def __init__(self, path: Path | None = None, kept_cleared: int = 0) -> None:
+        self._path, self._kept_cleared = path, kept_cleared
+        self._saving = threading.RLock()
+        self._mark: FileIO | None = None
+        self._marked = b""
+        self._complained = False
+        self.halts: dict[str, Halt] = {}
+        """As last saved."""
+        if path is not None:
+            self.halts = _read(path)
+            self._take_over_marks(path)
+            self._open_mark(path)
+
+    @classmethod
+    def open(cls, store: Store, identity: str, kept_cleared: int = 0) -> "HaltFile":
+        """`identity` tells this agent from the user's others, in the default folder."""
+        if store is False:
+            return cls(None, kept_cleared)
+        name = f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.json"
+        path = Path(store or user_state_path("offmap") / "agents" / name).absolute()
+        try:
+            if store is None:
+                path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            return cls(path, kept_cleared)
+        except OSError as error:
+            problem = error.strerror or error
+            raise Unwritable(f"halts cannot be kept in {path}: {problem}; give store= another file") from error
+
+    def active(self) -> list[Halt]:
+        return [halt for halt in self.halts.values() if halt.active]
+
+    def mark(self, standing: list[Halt], vanished_id: str | None, agent: str) -> None:
+        """Note what holds if the process dies now. It takes microseconds."""
+        if self._mark is None:
+            return
+        if vanished_id and not standing:
+            standing = [Halt(id=vanished_id, agent=agent, cause="unreachable", reason=_VANISHED, by=agent, time=0)]
+        # Only the first line counts, so nothing need be truncated.
+        content = _encode(standing) + b"\n"
+        if content != self._marked:
+            try:
+                self._mark.seek(0)
+                self._mark.write(content)
+                self._marked = content
+            except OSError as error:
+                self._complain(error)
+
+    def save(self, changed: Iterable[Halt]) -> None:
+        """Write new and cleared halts, and wait for the disk. A cleared one never becomes active again."""
+        with self._saving:
+            if self._path is None:
+                self.halts = self._merged(self.halts, changed)
+                return
+            # Two monitors may have the same file, and neither may drop the other's halts.
+            with FileLock(f"{self._path}.lock", _LOCK_SECONDS, mode=_PRIVATE):
+                halts = self._merged(self.halts | _read(self._path), changed)
+                write_atomically(self._path, _encode(list(halts.values())), _PRIVATE)
+            self.halts = halts
+
+    def try_to_save(self, changed: list[Halt]) -> bool:
+        try:
+            self.save(changed)
+        except (OSError, InputError) as error:
+            self._complain(error)
+            return False
+        return True
+
+    def close(self, keep_mark: bool) -> None:
+        mark, self._mark = self._mark, None
+        if mark is not None:
+            parent_only.discard(mark)
+            mark.close()
+            if not keep_mark:
+                with suppress(OSError):
+                    Path(mark.name).unlink()
+
+    def _merged(self, known: dict[str, Halt], changed: Iterable[Halt]) -> dict[str, Halt]:
+        halts = known | {halt.id: halt for halt in changed if known.get(halt.id, halt).active or halt.id not in known}
+        cleared = sorted((halt for halt in halts.values() if not halt.active), key=lambda halt: halt.cleared_time or 0)
+        for halt in cleared[: max(0, len(cleared) - self._kept_cleared)]:
+            del halts[halt.id]
+        return halts
+
+    def _take_over_marks(self, path: Path) -> None:
+        for other in sorted(path.parent.glob("*.running")):
+            if other.name.rsplit(".", 2)[0] != path.name:
+                continue
+            with suppress(FileNotFoundError):  # Its monitor has just closed.
+                with FileIO(other, "r+") as mark:
+                    # An empty one is about to be locked by its maker.
+                    if not (lock_descriptor(mark.fileno(), blocking=False) and (content := mark.readall())):
+                        continue
+                    halts = _decode(other, content.partition(b"\n")[0])
+                    if news := [halt for halt in halts if halt.id not in self.halts]:
+                        self.save(replace(halt, time=halt.time or time.time()) for halt in news)
+                other.unlink()
+
+    def _open_mark(self, path: Path) -> None:
+        name = f"{path}.{new_id()}.running"
+        self._mark = FileIO(name, "x", opener=lambda name, flags: os.open(name, flags, _PRIVATE))
+        parent_only.add(self._mark)
+        lock_descriptor(self._mark.fileno())
+        self.mark([], None, "")
+
+    def _complain(self, error: Exception) -> None:
+        if not self._complained:
+            self._complained = True
+            log.error(
+                "halts hold, but cannot be written to %s, so they may not outlast a restart: %s", self._path, error
+            )
+
+
+def _encode(halts: list[Halt]) -> bytes:
+    return msgspec.json.encode(_Stored(_FORMAT, halts))
+
+
+def _read(path: Path) -> dict[str, Halt]:
+    try:
+        return {halt.id: halt for halt in _decode(path, path.read_bytes())}
+    except FileNotFoundError:
+        return {}
+
+
+def _decode(path: Path, content: bytes) -> list[Halt]:
+    try:
+        found = msgspec.json.decode(content, type=_Versioned).format_version
+        if found != _FORMAT:
+            raise InputError(f"{path} has format {found}, but this offmap reads format {_FORMAT}")
+        return msgspec.json.decode(content, type=_Stored).halts
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InputError(f"{path}, which holds this agent's halts, is truncated or damaged: {error}") from error
