@@ -17,7 +17,7 @@ def measure(size: str, scratch: Path, seconds: float) -> dict[str, Any]:
     model, small = subjects.model(size, scratch), size == "small"
     scorer, arithmetic = scoring.scorer(model, scratch, seconds / 2), scoring.arithmetic(model)
     replayed = 96 if small else 12
-    replay = scoring.replay_rate(model, scratch, replayed)
+    replay = scoring.replay_rate(model, subjects.episodes(scratch / "long", 96)[:replayed])
     unread = scoring.rate_on_replayed_steps(model, scratch, replayed)
     served = {
         kind: services.closed_loop(kind, model, scratch, seconds) for kind in ("offmap", "empty", "plain", "litserve")
@@ -42,6 +42,8 @@ def measure(size: str, scratch: Path, seconds: float) -> dict[str, Any]:
         },
     }
     if small:
+        short = scoring.replay_rate(model, subjects.episodes(scratch / "replayed", 1000, "shortest-path"))
+        figures["short_replay_over_plain"] = short * scorer["plain_us"] / 1e6
         figures["crowd"] = services.many_agents(model, scratch, seconds)
         figures["riqn_us"] = scoring.riqn_microseconds(scratch)
         figures["training_updates_per_s"] = scoring.training_rate(size, scratch, seconds)

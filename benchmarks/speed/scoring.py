@@ -16,6 +16,7 @@ from offmap_models.engines.selection import open_engine
 from offmap_models.lab.baselines.common import Sample
 from offmap_models.lab.baselines.riqn import RIQN
 from offmap_models.loading.open_model import open_model
+from offmap_models.logs.episode import Episode
 from offmap_models.monitoring.detector import Detector
 from offmap_models.monitoring.replay import replay_with
 from offmap_models.scores.graph import ScoringGraph
@@ -125,10 +126,9 @@ def riqn_microseconds(scratch: Path) -> float:
     return microseconds({"riqn": lambda: riqn(sample.flatten(steps))}, 1)["riqn"] / len(steps)
 
 
-def replay_rate(model: Model, scratch: Path, count: int) -> float:
+def replay_rate(model: Model, episodes: list[Episode]) -> float:
     """Steps a second, with reading and decompressing the files."""
-    detector, episodes = Detector(model), subjects.episodes(scratch / "long", 96)[:count]
-    start = time.perf_counter()
+    detector, start = Detector(model), time.perf_counter()
     rows = sum(len(result.fired) for result in replay_with(detector, episodes))
     return rows / (time.perf_counter() - start)
 

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ import httpx
 import psutil
 
 from benchmarks.speed import load, subjects
+from offmap.spaces import Steps
 from offmap_models.storage.model_folder import Model
 from tests.servers import free_port
 
@@ -27,17 +28,17 @@ class Running(NamedTuple):
 
 
 @contextmanager
-def running(kind: str, model: Model, scratch: Path) -> Iterator[Running]:
+def running(kind: str, model: Path, scratch: Path, python: Sequence[str] = (sys.executable,)) -> Iterator[Running]:
     port = free_port()
-    command, ready = ["benchmarks.speed.peers", kind, str(model.folder), str(port)], "health"
+    command, ready = ["benchmarks.speed.peers", kind, str(model), str(port)], "health"
     if kind == "offmap":
-        command = ["offmap", "serve", str(model.folder), "--port", str(port), "--store", str(scratch / f"{port}.db")]
+        command = ["offmap", "serve", str(model), "--port", str(port), "--store", str(scratch / f"{port}.db")]
     if kind in ("offmap", "empty"):
         ready = "readyz"
     with (scratch / f"{kind}.log").open("w") as log, httpx.Client(trust_env=False) as http:
         start = time.perf_counter()
         # In a process group of its own, so that a peer's workers end with it.
-        process = subprocess.Popen([sys.executable, "-m", *command], stdout=log, stderr=log, process_group=0)
+        process = subprocess.Popen([*python, "-m", *command], stdout=log, stderr=log, process_group=0)
         try:
             while not _answers(http, f"http://{load.HOST}:{port}/{ready}"):
                 if process.poll() is not None or time.perf_counter() - start > 120:
@@ -59,7 +60,7 @@ def _answers(http: httpx.Client, url: str) -> bool:
 def closed_loop(kind: str, model: Model, scratch: Path, seconds: float) -> dict[str, Any]:
     agent = {"plain": load.JsonAgent, "litserve": load.PackedAgent}.get(kind, load.StreamAgent)
     steps = subjects.steps(scratch)
-    with running(kind, model, scratch) as service:
+    with running(kind, model.folder, scratch) as service:
         lengths = {1: seconds / 2, 20: seconds, 200: 2 * seconds}
         figures = {str(agents): load.run(agent, service.port, steps, agents, time) for agents, time in lengths.items()}
         processes = [service.process, *service.process.children(recursive=True)]
@@ -68,23 +69,31 @@ def closed_loop(kind: str, model: Model, scratch: Path, seconds: float) -> dict[
 
 
 def fixed_rate(model: Model, scratch: Path, seconds: float, capacity: float) -> dict[str, Any]:
-    """Agents at 30 Hz, and the most of them whose p99 stays under one control period."""
-    steps, most = subjects.steps(scratch), int(capacity / _CONTROL_HZ)
-    with running("offmap", model, scratch) as service:
+    """Latencies of agents at 30 Hz, and the most agents that the service keeps up with."""
+    steps = subjects.steps(scratch)
+    with running("offmap", model.folder, scratch) as service:
+        figures: dict[str, Any] = {
+            str(agents): load.run(load.StreamAgent, service.port, steps, agents, seconds, _CONTROL_HZ)
+            for agents in (1, 20, 200)
+            if agents <= max(1, 1.2 * capacity / _CONTROL_HZ)
+        }
+        return figures | {"most_agents": most_agents(service.port, steps, seconds, capacity)}
 
-        def at(agents: int) -> dict[str, float]:
-            return load.run(load.StreamAgent, service.port, steps, agents, seconds, _CONTROL_HZ)
 
-        figures: dict[str, Any] = {str(agents): at(agents) for agents in (1, 20, 200) if agents <= max(1, 1.2 * most)}
-        held = (agents for tenths in range(10, 0, -1) if (agents := max(1, most * tenths // 10)))
-        figures["most_agents"] = next((agents for agents in held if at(agents)["p99_ms"] < 1e3 / _CONTROL_HZ), 0)
-    return figures
+def most_agents(port: int, steps: Steps, seconds: float, capacity: float) -> int:
+    """The most agents at 30 Hz whose p99 stays under one period, to within a thirtieth of `capacity` steps a second."""
+    low, high = 0, int(1.1 * capacity / _CONTROL_HZ) + 1
+    while high - low > max(1, capacity / _CONTROL_HZ / 30):
+        agents = (low + high) // 2
+        kept_up = load.run(load.StreamAgent, port, steps, agents, seconds, _CONTROL_HZ)["p99_ms"] < 1e3 / _CONTROL_HZ
+        low, high = (agents, high) if kept_up else (low, agents)
+    return low
 
 
 def many_agents(model: Model, scratch: Path, seconds: float) -> dict[str, float]:
     """2,000 agents against 200. Memory is the service's growth over all that it holds for them, sockets included."""
     steps = subjects.steps(scratch)
-    with running("offmap", model, scratch) as service:
+    with running("offmap", model.folder, scratch) as service:
         few = load.run(load.StreamAgent, service.port, steps, 200, seconds)
         before = _peak_bytes(service.process)
         many = load.run(load.StreamAgent, service.port, steps, 2000, 2 * seconds)

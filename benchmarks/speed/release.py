@@ -1,0 +1,124 @@
+"""This checkout beside an earlier release: `python -m benchmarks.speed.release OLD_PYTHON`.
+
+OLD_PYTHON is the interpreter of another environment, with that release and its `service` extra installed.
+Each release trains its own default model on the same logs. The two take turns, and each figure is a median.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+import click
+
+from benchmarks.speed import load, services, subjects
+from offmap_models.lab.benchmark.report import table
+
+Figures = dict[str, float]
+_ENVS = 64
+_REPLAYED = 1000
+
+
+@dataclass(frozen=True)
+class Release:
+    python: tuple[str, ...]
+    folder: Path
+    """Holds this release's models, and is beside the logs."""
+
+    def run(self, *arguments: object) -> str:
+        result = subprocess.run([*self.python, *map(str, arguments)], capture_output=True, text=True)
+        if result.returncode:
+            raise click.ClickException(f"{' '.join(result.args)} failed:\n{result.stderr}")
+        return result.stdout
+
+    def probe(self, *arguments: object) -> Figures:
+        return json.loads(self.run(Path(__file__).with_name("probe.py"), *arguments))
+
+    def recorded(self, env: str, episodes: int) -> Path:
+        logs = self.folder.parent / env
+        if not logs.exists():
+            self.run("-m", "offmap", "record", env, "--episodes", episodes, "--seed", 0, "--out", logs)
+        return logs
+
+    def trained(self, logs: Path) -> Path:
+        """Briefly, since a step's time does not depend on the weights."""
+        model = self.folder / logs.name
+        if not model.exists():
+            budget = ["--steps-between-false-halts", "1e7"]
+            self.run("-m", "offmap", "train", logs, "--updates", 50, *budget, "--out", model)
+            click.echo(f"{model}: family {json.loads((model / 'model.json').read_text())['family']}", err=True)
+        return model
+
+
+def local(release: Release, walker: Path | None, seconds: float) -> Figures:
+    logs = walker or release.recorded("Walker2d-v4", 600)
+    model = release.trained(logs)
+    return release.probe("local_step", model, logs, seconds) | release.probe("local_halt", model, logs)
+
+
+def vector(release: Release, walker: Path | None, seconds: float) -> Figures:
+    model = release.trained(release.recorded("Pendulum-v1", 80))
+    with services.running("offmap", model, release.folder, release.python) as service:
+        return release.probe("vector", f"http://{load.HOST}:{service.port}", "Pendulum-v1", _ENVS, seconds)
+
+
+def pixels(release: Release, walker: Path | None, seconds: float) -> Figures:
+    steps = subjects.steps(release.folder.parent)
+    with services.running("offmap", Path("doorkey"), release.folder, release.python) as service:
+        rate = load.run(load.StreamAgent, service.port, steps, 200, seconds)["steps_per_s"]
+        agents = services.most_agents(service.port, steps, seconds, rate)
+    return {"pixel_steps_per_s": rate, "pixel_agents_at_30_hz": agents}
+
+
+def replay(release: Release, walker: Path | None, seconds: float) -> Figures:
+    """The time of replaying one episode is taken off, as the cost of starting."""
+    logs = release.folder.parent / "replayed"
+    rows = sum(episode.rows for episode in subjects.episodes(logs, _REPLAYED, "shortest-path"))
+    one, times = min(logs.iterdir()), []
+    for path in (one, one, logs):
+        start = time.perf_counter()
+        release.run("-m", "offmap", "replay", "doorkey", path)
+        times.append(time.perf_counter() - start)
+    return {"replay_step_us": 1e6 * (times[2] - times[1]) / rows}
+
+
+CASES: dict[str, Callable[[Release, Path | None, float], Figures]] = {
+    case.__name__: case for case in (local, vector, pixels, replay)
+}
+
+
+@click.command()
+@click.argument("old_python", type=click.Path(exists=True, dir_okay=False))
+@click.option("--case", "cases", multiple=True, type=click.Choice(list(CASES)), help="Repeatable.  [default: all]")
+@click.option("--walker", type=click.Path(exists=True, path_type=Path), help="Walker2d logs.  [default: random ones]")
+@click.option("--work", type=click.Path(file_okay=False, path_type=Path), help="Keep logs and models here.")
+@click.option("--seconds", default=3.0, help="The length of one measurement.")
+@click.option("--rounds", default=3)
+def main(
+    old_python: str, cases: tuple[str, ...], walker: Path | None, work: Path | None, seconds: float, rounds: int
+) -> None:
+    with TemporaryDirectory() as scratch:
+        work = work or Path(scratch)
+        os.environ["XDG_STATE_HOME"] = scratch
+        # -I keeps this checkout off the old release's path. The old one goes first, so that both can read the logs.
+        releases = Release((old_python, "-I"), work / "old"), Release((sys.executable,), work / "new")
+        for release in releases:
+            release.folder.mkdir(parents=True, exist_ok=True)
+        lines = []
+        for case in cases or CASES:
+            turns = [[CASES[case](release, walker, seconds) for release in releases] for _ in range(rounds)]
+            for name in turns[0][0]:
+                old, new = (median(figures[name] for figures in side) for side in zip(*turns, strict=True))
+                slower, quicker = (new, old) if name.endswith("_us") else (old, new)
+                lines.append([name, f"{old:,.0f}", f"{new:,.0f}", f"{quicker / slower:.2f}x" if slower else "-"])
+    click.echo(table(["Figure", "Old", "New", "Gain"], lines))
+
+
+if __name__ == "__main__":
+    main()
