@@ -9,9 +9,11 @@ import numpy as np
 
 from offmap.spaces import Key, shape_text
 from offmap_models.logs.episode import Episode
+from offmap_models.logs.summary import column_lines, gap_lines, gaps
 from offmap_models.storage.model_folder import Model
 
 _MOST_NAMES = 40
+_MOST_CHANNELS = 12
 
 
 def model_facts(model: Model) -> dict[str, Any]:
@@ -39,12 +41,15 @@ def model_facts(model: Model) -> dict[str, Any]:
 
 
 def _parameters(model: Model) -> int:
-    return sum(parameter.numel() for parameter in model.load().parameters())
+    return sum(parameter.numel() for parameter in model.load().parameters()) if model.has_network else 0
 
 
 def model_lines(model: Model) -> Iterator[str]:
     facts = model_facts(model)
-    yield f"model {model.name}: {model.family}, {facts['parameters']:,} parameters, digest {model.digest[:12]}"
+    network = f"{model.family}, {facts['parameters']:,} parameters" if model.has_network else "no neural network"
+    yield f"model {model.name}: {network}, digest {model.digest[:12]}"
+    if model.spaces.rate:
+        yield f"  rate: {model.spaces.rate:.4g} Hz"
     for name, key in model.spaces.observations.items():
         yield f"  observation {name}: {_key_text(key)}{_names(key.names)}"
     yield f"  action: {model.spaces.actions}{_names(model.spaces.actions.names)}"
@@ -55,23 +60,41 @@ def model_lines(model: Model) -> Iterator[str]:
         whose = " for an agent's own h" if source == "agent" else ""
         yield f"  calibration{whose}: threshold {calibration['threshold']:.1f}, {calibration['budget']}"
         yield "    on {episodes:,} episodes, {steps:,} rows, the longest {longest_episode:,}".format(**calibration)
-        yield f"    channels: {', '.join(calibration['channels'])}"
+        yield f"    channels: {_channels_text(calibration['channels'])}"
     if not model.calibrations:
         yield "  UNCALIBRATED: it halts nobody until `offmap calibrate` has run"
+
+
+def _channels_text(names: Sequence[str]) -> str:
+    """A robot has several for each joint."""
+    if len(names) <= _MOST_CHANNELS:
+        return ", ".join(names)
+    return f"{len(names):,}, such as {', '.join(names[:: len(names) // 4][:4])} (--json lists them all)"
 
 
 def _key_text(key: Key) -> str:
     if key.kind == "discrete":
         return f"discrete, {key.classes} classes"
     resized = f", resized from {shape_text(key.source_shape)}" if key.source_shape else ""
-    return f"{key.kind} {shape_text(key.shape)}{resized}"
+    return f"{key.kind}{f' ({key.content})' if key.content else ''} {shape_text(key.shape)}{resized}"
 
 
 def _names(names: Sequence[str] | None) -> str:
-    return f" ({', '.join(names[:_MOST_NAMES])}{', ...' if len(names) > _MOST_NAMES else ''})" if names else ""
+    if names and len(names) > _MOST_NAMES:
+        return f" ({', '.join(names[:8])}, ..., {names[-1]})"
+    return f" ({', '.join(names)})" if names else ""
 
 
 def log_facts(episodes: Sequence[Episode]) -> dict[str, Any]:
+    return _sizes(episodes) | {
+        "rate": episodes[0].rate,
+        "left_out": {name: why for episode in episodes for name, why in episode.left_out.items()},
+        "gaps": [{"episode": episode.name} | gap._asdict() for episode in episodes for gap in gaps(episode)],
+        "silences": [{"episode": each.name, "topic": each.silence.key} for each in episodes if each.silence],
+    }
+
+
+def _sizes(episodes: Sequence[Episode]) -> dict[str, Any]:
     """An array has an entry for each shape and type that it comes in."""
     lengths = [episode.rows for episode in episodes]
     arrays = Counter(
@@ -94,10 +117,14 @@ def log_facts(episodes: Sequence[Episode]) -> dict[str, Any]:
 
 
 def log_lines(episodes: Sequence[Episode]) -> Iterator[str]:
-    facts = log_facts(episodes)
+    facts = _sizes(episodes)
     yield "{episodes:,} episodes, {rows:,} rows: {shortest:,} to {longest:,} each, median {median:,}".format(**facts)
     for array in facts["arrays"]:
         some = f", in {array['episodes']:,} episodes" if array["episodes"] < len(episodes) else ""
         yield f"  {array['name']}: {shape_text(array['shape'])}, {array['dtype']}{_names(array['columns'])}{some}"
-    if declared := episodes[0].actions:
+    if (declared := episodes[0].actions) and declared.bounded:
         yield f"  declared action space: {declared}"
+    yield from (f"  {line}" for line in (*column_lines(episodes), *gap_lines(episodes)))
+    rates = [episode.rate for episode in episodes if episode.rate]
+    if rates and max(rates) > 1.1 * min(rates):
+        yield f"  the episodes' rates differ, from {min(rates):.4g} to {max(rates):.4g} Hz"

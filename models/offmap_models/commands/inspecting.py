@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import msgspec
 
 from offmap_models.commands import log_options, options
 
@@ -14,12 +15,19 @@ from offmap_models.commands import log_options, options
 @log_options.reader_options
 @options.scoring_device_option
 def inspect(logs: log_options.Logs, as_json: bool, device: str) -> None:
-    """Describe a model, logged episodes or both. Given both, say whether the model is fit to monitor that data."""
+    """Describe a model, logged episodes or both. Given both, say whether the model is fit to monitor that data.
+
+    Given a ROS bag and no --mapping, list its topics and propose a mapping.
+    """
     from offmap_models.checks import inspection
     from offmap_models.drills.fitness import assess, fitness_lines
     from offmap_models.loading.open_model import open_model
+    from offmap_models.logs.robots.bag_file import is_bag
 
     first = logs.paths[0]
+    if logs.flags["mapping"] is None and all(path.exists() and is_bag(path) for path in logs.paths):
+        _survey(logs.paths, as_json)
+        return
     is_model = _names_a_model(first, alone=len(logs.paths) == 1)
     model = open_model(str(first)) if is_model else None
     logs = replace(logs, paths=logs.paths[is_model:])
@@ -35,6 +43,15 @@ def inspect(logs: log_options.Logs, as_json: bool, device: str) -> None:
     else:
         paragraphs = [lines(subject) for subject, _, lines in parts.values() if subject]
         click.echo("\n\n".join("\n".join(map(_inert, lines)) for lines in paragraphs))
+
+
+def _survey(bags: tuple[Path, ...], as_json: bool) -> None:
+    from offmap_models.logs.robots.bag_survey import survey, survey_lines
+
+    if len(bags) > 1:
+        raise click.UsageError("name one bag to have a mapping proposed, or pass --mapping to read several")
+    found = survey(bags[0])
+    click.echo(msgspec.json.encode({"bag": found}) if as_json else "\n".join(map(_inert, survey_lines(found))))
 
 
 def _names_a_model(path: Path, alone: bool) -> bool:

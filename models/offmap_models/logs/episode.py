@@ -11,6 +11,7 @@ import numpy as np
 
 from offmap.errors import InputError
 from offmap.protocol.episode_file import CLOCK, is_observation
+from offmap.protocol.finding import Finding
 from offmap.spaces import Actions, Array, Key, Spaces, Steps
 from offmap_models.logs.options import Timing
 
@@ -72,7 +73,8 @@ class Episode:
 
     `timing` says which action the file's rows were taken to hold, and `timing_stated` that the format or the user
     said so. `left_out` gives the reason for each column that was not taken. `missing_before` counts the steps that
-    were lost between the episode before and this one, where a gap divided them.
+    were lost between the episode before and this one, where a gap divided them. `silence` names the topic whose
+    silence ended a bag's episode.
     """
 
     name: str
@@ -94,6 +96,7 @@ class Episode:
     timing_stated: bool = False
     left_out: dict[str, str] = field(default_factory=dict)
     missing_before: int = 0
+    silence: Finding | None = None
 
     @property
     def keys(self) -> list[str]:
@@ -120,7 +123,8 @@ class Episode:
         return replace(self, columns=columns, read=read, actions=actions, unit_actions=False)
 
     def head(self, rows: int) -> "Episode":
-        return replace(self, rows=min(rows, self.rows), read=partial(_head, self.read, rows))
+        silence = self.silence if rows >= self.rows else None
+        return replace(self, rows=min(rows, self.rows), read=partial(_head, self.read, rows), silence=silence)
 
     def steps(self, spaces: Spaces, h_size: int = 0, taker: str = "the model", first: bool = True) -> Iterator[Steps]:
         """The episode as a model takes it. `first` says that its first row is a row 0, without an action."""

@@ -19,6 +19,7 @@ FORMATS: tuple[str, ...] = (
     "offmap_models.logs.npz.reader:FORMAT",
     "offmap_models.logs.minari:FORMAT",
     "offmap_models.logs.robots.lerobot:FORMAT",
+    "offmap_models.logs.robots.bags:FORMAT",
     "offmap_models.logs.robots.hdf5:FORMAT",
     "offmap_models.logs.tables.reader:FORMAT",
 )

@@ -61,6 +61,8 @@ def gap_lines(episodes: Sequence[Episode]) -> Iterator[str]:
         yield _inert(f"gap{length} before row {gap.row} of {episode.name}: {gap.missing:,} steps are missing")
     if len(found) > _MOST_GAP_LINES:
         yield f"and {len(found) - _MOST_GAP_LINES:,} more gaps"
+    for name, silence in [(each.name, each.silence) for each in episodes if each.silence][:_MOST_GAP_LINES]:
+        yield _inert(f"{name} ends where {silence.key} falls silent")
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -102,8 +102,9 @@ def _why_left_out(name: str, column: Column, marked: Collection[str]) -> str | N
         return "another form of the action"
     if (marked and name not in marked) or not is_observation(name):
         return "not stored as an observation"
-    if column.dtype != np.uint8 and (is_large(column) or is_image(*column)):
-        return "a depth map or point cloud"
+    is_depth = is_image(*column) and (len(column.shape) == 2 or min(column.shape) == 1)
+    if column.dtype != np.uint8 and (is_large(column) or is_image(*column)) and not is_depth:
+        return "too large for a vector, and no picture"
     return None
 
 

@@ -21,6 +21,7 @@ def test_robomimic(tmp_path):
     for number, (states, actions) in enumerate(demos):
         demo = {"obs/joint_pos": states, "next_obs/joint_pos": states + 1, "actions": actions, "states": states}
         demo |= {"rewards": states[:, 0], "dones": states[:, 0] > 0, "obs/eye_depth": np.ones((len(states), 16, 16, 1))}
+        demo["obs/points"] = np.ones((len(states), 2048, 3))
         demo["obs/eye_image"] = np.stack([picture(row) for row in range(len(states))])
         arrays |= {f"data/demo_{number}/{name}": array for name, array in demo.items()}
     with h5py.File(write(tmp_path / "lift.hdf5", arrays), "a") as file:
@@ -28,8 +29,8 @@ def test_robomimic(tmp_path):
     episodes = find_episodes([tmp_path])
     assert len({episode.identity for episode in episodes}) == 11
     for episode, (states, actions) in zip(episodes, demos, strict=True):
-        assert (episode.keys, episode.rate) == (["eye_image", "joint_pos"], 20)
-        assert episode.left_out.keys() == {"eye_depth", "states", "rewards", "dones"}
+        assert (episode.keys, episode.rate) == (["eye_depth", "eye_image", "joint_pos"], 20)
+        assert episode.left_out.keys() == {"points", "states", "rewards", "dones"}
         read_states, read_actions, images = whole(episode, "joint_pos", "action", "eye_image")
         assert np.array_equal(read_states, states) and np.array_equal(read_actions[1:], actions[:-1])
         assert np.array_equal(images[3], picture(3))

@@ -1,0 +1,168 @@
+"""A topic's latest value, and how long ago it came. A message is decoded only if a step uses it."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from offmap.errors import InputError
+from offmap.robots.mapping import Source
+from offmap.robots.messages import JOINT_FIELDS, JOINT_TYPES, PICTURE_TYPES, Fields, joint_values, pixels_of
+from offmap.spaces import Array
+
+_SHORTEST_TIMEOUT = 0.5
+_TIMEOUT_INTERVALS = 5
+_MOST_PENDING = 256
+
+
+class MessageType(NamedTuple):
+    """`decode` turns what is received into a message."""
+
+    name: str
+    decode: Callable[[Any], Any]
+
+
+class Topic:
+    """`interval` is the usual time between its messages. `names` are those of the value's features, once it is read."""
+
+    def __init__(self, source: Source, kind: MessageType, expected: Sequence[str] = ()) -> None:
+        self.source, self.kind, self._expected = source, kind, expected
+        self.names: tuple[str, ...] | None = None
+        self.heard, self.interval = -math.inf, 1.0
+        self.latest: Any = None
+        self._count = 0
+        self._fields: Fields | None = None
+
+    @property
+    def timeout(self) -> float:
+        return self.source.timeout or max(_SHORTEST_TIMEOUT, _TIMEOUT_INTERVALS * self.interval)
+
+    def receive(self, time: float, message: Any) -> None:
+        if self._count and time >= self.heard > -math.inf:
+            self.interval += (min(time - self.heard, self.timeout) - self.interval) / min(self._count, 20)
+        self.heard, self.latest = time, message
+        self._count += 1
+
+    def forget(self) -> None:
+        self.heard = -math.inf
+
+    def quietest(self) -> tuple[float, str | None]:
+        """When the oldest part of the value came, and which that is if it is not the whole."""
+        return self.heard, None
+
+    def value(self) -> Any:
+        with self._blamed():
+            message = self.kind.decode(self.latest)
+            if self.kind.name in PICTURE_TYPES and not self.source.fields:
+                return pixels_of(self.kind.name, message)
+            if self._fields is None:
+                self._fields = Fields(self.kind.name, message, self.source.fields, self._expected)
+                self.names = self._fields.names
+            return self._fields.read(message)
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            raise InputError(f"{self.source.topic}: {error}") from error
+
+
+class JointTopic(Topic):
+    """Holds each joint by its name, since messages list them in any order, and an arm and its hand publish apart.
+
+    A position is named as its joint, and the others as in `elbow.velocity`. The joints are those of the mapping,
+    or else the `expected` ones, or else all that have been heard of by the first step.
+    """
+
+    def __init__(self, source: Source, kind: MessageType, expected: Sequence[str] = ()) -> None:
+        super().__init__(source, kind, expected)
+        self._pending: list[tuple[float, Any]] = []
+        self._values: dict[tuple[str, str], tuple[float, float]] = {}
+        self._features: list[tuple[str, str]] = []
+        if source.joints and source.fields:
+            self._choose([(field, joint) for field in source.fields for joint in source.joints])
+        elif expected and {*source.joints} <= {joint for _, joint in map(_feature, expected)}:
+            self._choose([_feature(name) for name in expected])
+
+    def receive(self, time: float, message: Any) -> None:
+        super().receive(time, message)
+        self._pending.append((time, message))
+        if len(self._pending) > _MOST_PENDING:
+            self._read_pending()
+
+    def forget(self) -> None:
+        super().forget()
+        self._pending, self._values = [], {}
+
+    def learn(self, messages: Sequence[Any]) -> None:
+        """Choose the joints from these messages, unless they are chosen. Their values are not kept."""
+        if not self._features:
+            self._pending = [(0.0, message) for message in reversed(messages)]
+            self._read_pending()
+            self._choose(self._heard_of())
+            self.forget()
+
+    def quietest(self) -> tuple[float, str | None]:
+        self._read_pending()
+        if not (features := self._features or self._heard_of()) or self.heard == -math.inf:
+            return -math.inf, None
+        time, feature = min((self._values.get(feature, (-math.inf,))[0], feature) for feature in features)
+        return time, _name(*feature) if time < self.heard else None
+
+    def value(self) -> Array:
+        self._read_pending()
+        if not self._features:
+            self._choose(self._heard_of())
+        return np.array([self._values[feature][1] for feature in self._features])
+
+    def _choose(self, features: list[tuple[str, str]]) -> None:
+        self._features = features
+        self.names = tuple(_name(*feature) for feature in features)
+
+    def _heard_of(self) -> list[tuple[str, str]]:
+        """ros2_control fills what a joint does not measure with NaN."""
+        joints = self.source.joints or list(dict.fromkeys(joint for _, joint in self._values))
+        measured = {feature for feature, (_, value) in self._values.items() if not math.isnan(value)}
+        if not self.source.fields:
+            # A wheel's position says only how far the robot has come.
+            measured -= {
+                ("position", joint) for field, joint in measured if field == "velocity" and "wheel" in joint.lower()
+            }
+        fields = self.source.fields or JOINT_FIELDS
+        measured |= {(fields[0], joint) for joint in {*self.source.joints} - {joint for _, joint in measured}}
+        return [(field, joint) for field in fields for joint in joints if (field, joint) in measured]
+
+    def _read_pending(self) -> None:
+        """From the newest, until every joint has its latest value."""
+        pending, self._pending = self._pending, []
+        latest: dict[tuple[str, str], tuple[float, float]] = {}
+        for time, message in reversed(pending):
+            with self._blamed():
+                for field, joints, values in joint_values(self.kind.name, self.kind.decode(message)):
+                    for joint, value in zip(joints, values.tolist(), strict=True):
+                        latest.setdefault((field, joint), (time, value))
+            if self._features and all(map(latest.__contains__, self._features)):
+                break
+        self._values.update(latest)
+
+
+def _name(field: str, joint: str) -> str:
+    return joint if field == "position" else f"{joint}.{field}"
+
+
+def _feature(name: str) -> tuple[str, str]:
+    joint, _, field = name.rpartition(".")
+    return (field, joint) if field in JOINT_FIELDS[1:] else ("position", name)
+
+
+def topic_for(source: Source, kind: MessageType, expected: Sequence[str] = ()) -> Topic:
+    """`expected` are the names of the features that a model, or the bag before this one, has."""
+    if kind.name in JOINT_TYPES and {*source.fields} <= {*JOINT_FIELDS}:
+        return JointTopic(source, kind, expected)
+    if source.joints:
+        why = f"its fields are {', '.join(JOINT_FIELDS)}" if kind.name in JOINT_TYPES else f"it is {kind.name}"
+        raise InputError(f"{source.topic} cannot be read by `joints`: {why}")
+    return Topic(source, kind, expected)
