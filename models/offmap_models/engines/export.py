@@ -79,7 +79,7 @@ def _check(graph: ScoringGraph, fused: OnnxEngine) -> None:
         # Rounding may flip a near-tie between two classes in a row or two, but not in most.
         if same.mean() < 0.5:
             raise ValueError("the traced graph disagrees with PyTorch")
-        inputs |= {"state": expected[0], "first": np.zeros(len(same), bool)}
+        inputs |= {"state": expected[0], "first": np.zeros_like(inputs["first"])}
 
 
 def _side_by_side(outputs: list[Array]) -> Array:
