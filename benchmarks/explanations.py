@@ -19,7 +19,7 @@ from offmap_models.lab.catalog import make_env, make_policy
 from offmap_models.loading.open_model import open_model
 from offmap_models.monitoring.detector import Detector
 from offmap_models.monitoring.scene import Scene
-from offmap_models.scores.vector import feature_names, features, vector_keys
+from offmap_models.scores.features import feature_names, features, vector_keys
 from offmap_models.storage.model_folder import Model
 
 WINDOW = 15

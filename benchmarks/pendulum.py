@@ -10,7 +10,7 @@ import click
 import numpy as np
 
 from offmap_models.detection.budget import DEFAULT_RATE, Budget
-from offmap_models.detection.thresholds import fit_thresholds
+from offmap_models.detection.fitting import fit_thresholds
 from offmap_models.importers.runs import import_run
 from offmap_models.importers.settings import Flags
 from offmap_models.logs.episode import Episode

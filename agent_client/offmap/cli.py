@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import click
 
-from offmap.errors import OffmapError
+from offmap.errors import OffmapError, printable
 
 _COMMANDS = {
     "Try it": {"demo": "offmap_service.commands.demo:demo"},
@@ -24,6 +24,7 @@ _COMMANDS = {
         "adapt": "offmap_models.commands.adapt:adapt",
     },
     "Check a model": {
+        "drill": "offmap_models.commands.drill:drill",
         "inspect": "offmap_models.commands.inspecting:inspect",
         "replay": "offmap_service.commands.replay:replay",
         "bench": "offmap_models.commands.bench:bench",
@@ -65,8 +66,15 @@ def offmap() -> None:
     """Halt an RL agent when its world stops behaving as its world model predicts."""
 
 
+class _Printable(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n".join(map(printable, super().format(record).split("\n")))
+
+
 def main(args: list[str] | None = None) -> None:
-    logging.basicConfig(format="offmap: %(message)s", force=True)
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Printable("offmap: %(message)s"))
+    logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
     try:
         sys.exit(offmap.main(args, prog_name="offmap", standalone_mode=False))
@@ -90,5 +98,5 @@ def main(args: list[str] | None = None) -> None:
 
 
 def _refuse(message: str) -> NoReturn:
-    click.echo("offmap: " + " ".join(message.splitlines()), err=True)
+    click.echo("offmap: " + printable(" ".join(message.splitlines())), err=True)
     sys.exit(2)

@@ -14,3 +14,8 @@ class NotFinite(InputError):
 
     def __str__(self) -> str:
         return f"{super().__str__()} holds NaN or infinity"
+
+
+def printable(text: str) -> str:
+    """Names come from files and from other people, and must not steer the terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

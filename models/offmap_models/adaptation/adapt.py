@@ -15,15 +15,14 @@ from offmap_models.adaptation.planning import Env, Imagination, check_env, inter
 from offmap_models.adaptation.regimes import Regime, share_out
 from offmap_models.adaptation.report import REPORT, REPORT_FORMAT, Effect, Report, forgetting
 from offmap_models.adaptation.tuning import Tuner, load_rssm, open_tuner
-from offmap_models.detection.budget import Budget
-from offmap_models.detection.thresholds import shortfall
+from offmap_models.detection.budget import Budget, shortfall
 from offmap_models.engines.eager import torch_device
 from offmap_models.logs.episode import Episode
 from offmap_models.monitoring.detector import Detector
 from offmap_models.storage.model_folder import Model, require_free
 from offmap_models.training.calibration import calibrate, require_catches
 from offmap_models.training.loop import Effort
-from offmap_models.training.training import check_readable, workshop
+from offmap_models.training.training import check_readable, scratch_folder
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +58,7 @@ def adapt(
         next(episode.valid_steps(parent.spaces, taker=f"model {parent.name}"), None)
     regimes = share_out(parent, old, new, budget, method.seed)
     _check(parent, regimes, evidence)
-    with workshop(out) as folder, open_tuner(parent, regimes, torch_device(device), folder) as tuner:
+    with scratch_folder(out) as folder, open_tuner(parent, regimes, torch_device(device), folder) as tuner:
         child = _calibrated(tuner.tune(method, effort, folder, out.resolve().name), parent, regimes, budget)
         require_catches(child, child.calibrations, evidence.must_catch)
         models, updates = {"before": parent, "after": child}, child.description.origin["updates"]

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from offmap.errors import InputError
-from offmap_models.detection.budget import Budget
-from offmap_models.detection.thresholds import episodes_needed, shortfall
+from offmap_models.detection.budget import Budget, episodes_needed, shortfall
 from offmap_models.logs.episode import Episode
 from offmap_models.storage.model_folder import Model
 

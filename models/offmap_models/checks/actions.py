@@ -142,7 +142,7 @@ def shift_by_model(model: Model, episodes: Sequence[Episode]) -> Timing | None:
         return None
 
     def step(states: Array, steps: Steps, rows: Array) -> tuple[Array, dict[str, Array]]:
-        scored = scorer.score(states, steps, rows == 0)
+        scored = scorer.score(states, steps, rows)
         return scored.states, {"kl": scored.scores[:, scorer.names.index("kl")]}
 
     start = np.zeros(scorer.state_size, np.float32)

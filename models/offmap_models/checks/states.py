@@ -27,7 +27,7 @@ def h_lag(model: Model, episodes: Sequence[Episode], device: str = "cpu") -> int
         return 0
 
     def step(states: Array, steps: Steps, rows: Array) -> tuple[Array, dict[str, Array]]:
-        following = scorer.score(states, steps[["action", "observation"]], rows == 0).states
+        following = scorer.score(states, steps[["action", "observation"]], rows).states
         return following, {"h": following[:, : model.h_size]}
 
     start = np.zeros(scorer.state_size, np.float32)

@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from offmap_models.adaptation.method import Method
+from offmap_models.detection.budget import DEFAULT_RATE, Budget
 from offmap_models.commands import log_options, options
 
 _DEFAULT_UPDATES, _DEFAULT_MINUTES = 800, 2
@@ -97,7 +98,7 @@ def adapt(
     from offmap_models.training.loop import Effort
 
     parent, flags = open_model(model_name), click.get_current_context().params
-    budget = calibration.budget
+    budget = calibration.budget_for(parent) or Budget(DEFAULT_RATE)
     if parent.calibrations and not (flags["false_halt_rate"] or flags["steps_between_false_halts"]):
         budget = next(iter(parent.calibrations.values())).thresholds.budget
     incidents = logs.find_in(calibration.must_catch, parent.spaces)

@@ -9,8 +9,7 @@ import msgspec
 from offmap.errors import InputError, OffmapError
 from offmap_models.commands import options
 from offmap_models.commands.bench_janus import janus
-from offmap_models.detection.budget import DEFAULT_RATE, Budget
-from offmap_models.detection.thresholds import episodes_needed
+from offmap_models.detection.budget import DEFAULT_RATE, Budget, episodes_needed
 from offmap_models.worlds.families import PRESETS
 
 _DEFAULT_MINUTES = 5

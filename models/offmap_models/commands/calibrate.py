@@ -22,10 +22,10 @@ def calibrate(
     model = open_model(model_name)
     if not model.lives_in(out):
         require_free(out)
-    episodes, incidents = logs.find(model), calibration.incidents(logs, model.spaces)
+    episodes, incidents = logs.find_to_fit(model), calibration.incidents(logs, model.spaces)
     known = {incident.identity for incident in incidents}
     nominal = [episode for episode in episodes if episode.identity not in known]
-    calibrations = {**model.calibrations, **calibrate(model, nominal, calibration.budget, device)}
+    calibrations = {**model.calibrations, **calibrate(model, nominal, calibration.budget_for(model), device)}
     require_catches(model, calibrations, incidents, device)
     calibration.report(model.save(out, calibrations))
     click.echo(f"wrote {out}")

@@ -5,11 +5,14 @@ from pathlib import Path
 
 import click
 
+from offmap.errors import InputError
 from offmap_models.commands import log_options, options
+from offmap_models.detection.budget import DEFAULT_RATE
 from offmap_models.worlds.families import PRESETS
 
 logger = logging.getLogger(__name__)
 _DEFAULT_MINUTES = 5
+_DRILL_TRIALS, _DRILL_TRIALS_WITH_IMAGES = 60, 10
 
 
 def _size(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int, int] | None:
@@ -24,11 +27,20 @@ def _size(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple
 
 @click.command()
 @options.out_option
-@click.option("--minutes", type=options.Positive(), help=f"Training time.  [default: {_DEFAULT_MINUTES}]")
+@click.option(
+    "--minutes", type=options.Positive(), help=f"Train a network for this long.  [default: {_DEFAULT_MINUTES}]"
+)
 @click.option("--updates", type=click.IntRange(1), help="Train for this many updates, whatever the hardware.")
-@click.option("--arch", type=click.Choice(list(PRESETS)), default="small", help="The kind and size of model.")
+@click.option(
+    "--arch", type=click.Choice(list(PRESETS)), help="The kind and size of model.  [default: chosen from the logs]"
+)
+@click.option(
+    "--encoder", metavar="NAME|FOLDER", help="The pretrained encoder for real cameras: a model hub's name, or a folder."
+)
 @click.option("--keys", multiple=True, help="Observation keys to use, separated by commas.  [default: all]")
-@click.option("--image-size", callback=_size, metavar="HxW", help="Resize images to this.  [default: at most 64x64]")
+@click.option(
+    "--image-size", callback=_size, metavar="HxW", help="Resize images to this.  [default: by the kind of model]"
+)
 @click.option("--batch-size", type=click.IntRange(1, 4096), help="Sequences per update.  [default: the preset's]")
 @click.option("--device", default="auto", help="Where to train. auto is CUDA where there is one.")
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0)
@@ -40,7 +52,8 @@ def train(
     out: Path,
     minutes: float | None,
     updates: int | None,
-    arch: str,
+    arch: str | None,
+    encoder: str | None,
     keys: tuple[str, ...],
     image_size: tuple[int, int] | None,
     batch_size: int | None,
@@ -49,37 +62,76 @@ def train(
     half: bool,
     calibration: options.CalibrationFlags,
 ) -> None:
-    """Train a world model, then calibrate it on held-out episodes. After Ctrl-C, the same command resumes."""
-    from offmap_models.checks.log_checks import warn_about
+    """Fit a model to nominal episodes, and calibrate it. After Ctrl-C, the same command resumes."""
+    from offmap_models.checks.log_checks import require_sound
+    from offmap_models.detection.budget import default_budget, shortfall
+    from offmap_models.drills.held_out import drill_all, of_folds
+    from offmap_models.drills.log_report import drill_lines
+    from offmap_models.logs.summary import column_lines, gap_lines
     from offmap_models.storage.model_folder import require_free
     from offmap_models.training import fitting, training
-    from offmap_models.training.calibration import calibrate_source, require_catches
-    from offmap_models.training.loop import Effort
+    from offmap_models.training.calibration import calibrate_with_folds, require_catches
+    from offmap_models.training.choice import default_arch
+    from offmap_models.training.effort import Effort
     from offmap_models.training.spaces import infer_spaces
+    from offmap_models.training.splitting import hold_out
 
     require_free(out)
+    if encoder and arch not in (None, "pretrained"):
+        raise InputError(f"--arch {arch} has no pretrained encoder: leave out --arch or --encoder")
+    arch = arch or ("pretrained" if encoder else "small" if minutes or updates or batch_size else None)
     known = {incident.identity for incident in calibration.incidents(logs)}
     episodes = [episode for episode in logs.find_in(logs.paths) if episode.identity not in known]
-    spaces = infer_spaces(episodes, [key.strip() for listed in keys for key in listed.split(",")], image_size)
-    warn_about(episodes, keys=list(spaces.observations))
-    incidents = calibration.incidents(logs, spaces)
-    trained_on, held_out = training.hold_out(episodes, calibration.budget, seed)
-    training.check_readable(held_out, spaces)
-    if problem := training.why_uncalibrated(len(episodes), held_out, calibration.budget):
+    chosen = [key.strip() for listed in keys for key in listed.split(",")]
+    spaces = infer_spaces(episodes, chosen, image_size, None if arch is None else arch == "pretrained", calibration.hz)
+    for line in (*column_lines(episodes, spaces), *gap_lines(episodes)):
+        click.echo(line)
+    require_sound(episodes, spaces)
+    incidents, asked = calibration.incidents(logs, spaces), calibration.asked(spaces.rate)
+    preset = PRESETS[arch or default_arch(spaces, episodes)]
+    preset = replace(
+        preset, batch=batch_size or preset.batch, config=preset.config | ({"encoder": encoder} if encoder else {})
+    )
+    trained_on, held_out = hold_out(episodes, asked, seed) if preset.learns else ([], episodes)
+    lengths = [episode.rows for episode in held_out]
+    budget = asked or default_budget(lengths)
+    if problem := shortfall(lengths, budget):
+        if preset.learns:
+            problem = (
+                f"only {len(held_out)} of the {len(episodes)} episodes can be held out for calibration, and {problem}"
+            )
+        if asked or not preset.learns:
+            raise InputError(problem)
         logger.warning("the model will be saved UNCALIBRATED: %s", problem)
+    if preset.learns:
+        training.check_readable(held_out, spaces)
     effort = Effort(minutes or (None if updates else _DEFAULT_MINUTES), updates)
-    preset = replace(PRESETS[arch], batch=batch_size or PRESETS[arch].batch)
-    with training.workshop(out) as folder:
+    with training.scratch_folder(out) as folder:
         model = fitting.train(trained_on, spaces, preset, effort, folder, device=device, seed=seed, half=half)
-        click.echo(
-            "trained on {episodes} episodes: {updates} updates in {seconds} s".format(**model.description.origin)
-        )
+        if preset.learns:
+            click.echo(
+                "trained on {episodes} episodes: {updates} updates in {seconds} s".format(**model.description.origin)
+            )
         if problem:
             model.save(out, {})
-            click.echo(f"wrote {out}, uncalibrated: it halts nobody until `offmap calibrate` has run")
+            click.echo(
+                f"wrote {out}, uncalibrated: it serves only agents in shadow mode until `offmap calibrate` has run"
+            )
             return
         with training.weights_kept(model, out):
-            fitted = calibrate_source(model, held_out, calibration.budget)
+            fitted, folds = calibrate_with_folds(model, held_out, budget)
             require_catches(model, {"model": fitted}, incidents)
-        calibration.report(model.save(out, {"model": fitted}))
+        model = model.save(out, {"model": fitted})
+    for line in training.fit_lines(fitted):
+        click.echo(line)
+    if not asked and budget.false_halt_rate != DEFAULT_RATE:
+        click.echo(
+            f"{len(held_out)} episodes are too few for a {DEFAULT_RATE:.0%} budget, so this is the best that they allow"
+        )
+    calibration.report(model)
     click.echo(f"wrote {out}")
+    images = any(key.kind == "image" for key in spaces.observations.values())
+    for line in drill_lines(
+        drill_all(of_folds(model, folds), _DRILL_TRIALS_WITH_IMAGES if images else _DRILL_TRIALS, seed)
+    ):
+        click.echo(line)

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 
 class Blame(NamedTuple):
-    """The score at fault, and what was wrong with it. One that was too *low* is no error, and has no place."""
+    """The score at fault, and its figures. One that was too *low* is no error, and has no place."""
 
     channel: str
-    finding: str
+    detail: str
     is_error: bool = True

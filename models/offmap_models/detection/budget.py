@@ -1,6 +1,7 @@
 """From a false-halt budget to a threshold, by split conformal prediction."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,9 @@ from offmap.errors import InputError
 from offmap.spaces import Array
 
 DEFAULT_RATE = 0.01
+FEWEST_EPISODES = 4
+FEWEST_STREAM_ROWS = 2000
+_FEW_LOGS = 10
 # Identical episodes tie with the threshold, and rounding must not push half of them over it.
 _TIE_MARGIN = 0.01
 _SECONDS_A_DAY = 86_400
@@ -24,7 +28,7 @@ class Budget:
     def __post_init__(self) -> None:
         rate, steps = self.false_halt_rate, self.steps_between_false_halts
         if (rate is None) == (steps is None):
-            raise InputError("give --false-halt-rate or --steps-between-false-halts, not both")
+            raise InputError("give one budget: a false-halt rate, or the steps or hours between false halts")
         if rate is not None and not 0 < rate < 1:
             raise InputError(f"the false-halt rate must lie between 0 and 1, not {rate}")
         if steps is not None and not 100 <= steps < math.inf:
@@ -39,8 +43,34 @@ def rank(maxima: int, rate: float) -> int:
     return math.ceil(round((maxima + 1) * (1 - rate), 9))
 
 
-def maxima_needed(rate: float) -> int:
-    return math.ceil(round(1 / rate, 9)) - 1
+def episodes_needed(rate: float) -> int:
+    return max(FEWEST_EPISODES, math.ceil(round(1 / rate, 9)) - 1)
+
+
+def best_rate(episodes: int) -> float:
+    """The lowest rate that this many episodes can back, rounded up to a tenth of a percent."""
+    return math.ceil(round(1000 / (episodes + 1), 9)) / 1000
+
+
+def shortfall(lengths: Sequence[int], budget: Budget) -> str | None:
+    """Why episodes of these lengths cannot back the budget, if they cannot."""
+    if budget.false_halt_rate is None:
+        if sum(lengths) >= FEWEST_STREAM_ROWS:
+            return None
+        return f"a budget in steps needs {FEWEST_STREAM_ROWS} nominal steps, but there are {sum(lengths)}"
+    needed, count = episodes_needed(budget.false_halt_rate), len(lengths)
+    if count >= needed:
+        return None
+    text = f"a false-halt rate of {budget.false_halt_rate:g} needs {needed} nominal episodes, but there are {count}"
+    hint = f"these allow --false-halt-rate {best_rate(count):g}, or " if count >= FEWEST_EPISODES else ""
+    return f"{text}: {hint}use --steps-between-false-halts"
+
+
+def default_budget(lengths: Sequence[int]) -> Budget:
+    """The default rate, or else the best that the episodes allow. A few long logs get a budget in steps."""
+    if len(lengths) < _FEW_LOGS and sum(lengths) >= FEWEST_STREAM_ROWS:
+        return Budget(None, sum(lengths))
+    return Budget(max(DEFAULT_RATE, best_rate(max(len(lengths), FEWEST_EPISODES))))
 
 
 def threshold(maxima: Array, rate: float) -> float:

@@ -1,4 +1,4 @@
-"""One threshold for many sums: each sum's peaks are put on a common scale, and the budget is spent on the largest."""
+"""One threshold for many statistics: their peaks are put on a common scale, and the budget is spent on the largest."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,37 +8,59 @@ import numpy as np
 from offmap.spaces import Array
 from offmap_models.detection.budget import threshold
 from offmap_models.detection.cusum import CUSUM, ONE_STEP, Sum
+from offmap_models.detection.spec import ScoreSpec
 
 _LOWEST_THRESHOLD = 1.0
+_EXPONENTIAL = 1e-6
 
 
-class _Tail(NamedTuple):
-    """`slack` widens what a few peaks show. `weight` is a generalised Pareto shape: long runs make heavy tails."""
+class Tail(NamedTuple):
+    """What is assumed of a statistic's largest peaks.
+
+    Their measured width is increased by `slack` and by a `share` of where they start, then multiplied by `leniency`.
+    `shape` is that of a generalised Pareto distribution: sums over long runs have heavy tails.
+    """
 
     slack: float
-    weight: float
+    shape: float = _EXPONENTIAL
+    share: float = 0.0
+    leniency: float = 1.0
 
 
-_TAILS = {ONE_STEP: _Tail(0.2, 1e-6), CUSUM: _Tail(5.0, 0.3)}
-_AVERAGE_TAIL = _Tail(0.05, 0.1)
+class Limits(NamedTuple):
+    """The threshold, the value that it stands for in each statistic, and how far that moves per unit of threshold."""
+
+    threshold: float
+    values: Array
+    slopes: Array
 
 
-def fit_limits(sums: Sequence[Sum], peaks: Array, rate: float) -> tuple[float, Array]:
-    """The threshold, and the value that it stands for in each sum, from nominal `peaks`, [blocks, sums, channels].
+def tail_of_sum(kind: Sum) -> Tail:
+    return {ONE_STEP: Tail(0.2), CUSUM: Tail(5.0, 0.3)}.get(kind, Tail(0.05, 0.1))
+
+
+def tail_of_score(spec: ScoreSpec) -> Tail:
+    return Tail(0.3, share=0.05, leniency=spec.leniency)
+
+
+def fit_limits(tails: Sequence[Tail], peaks: Array, rate: float) -> Limits:
+    """From nominal `peaks`, [blocks, statistics].
 
     Each block is measured against the others alone, as a fresh one will be. Measured against a scale that it had
     helped to fit, it would look milder, and the threshold would be too low.
     """
-    slack, weight = np.array([_TAILS.get(each, _AVERAGE_TAIL) for each in sums]).T[..., None]
+    slack, shape, share, leniency = np.array(tails).T
     ordered = np.sort(peaks if len(peaks) > 1 else peaks.repeat(2, 0), axis=0)[::-1]
     top = min(max(5, len(peaks) // 10), len(ordered) - 2)
     start, next_start = ordered[top], ordered[top + 1]
-    # Without a block of the top, its place there goes to the one at the start of the tail.
+    slack = slack + share * start
+    # When a top peak is left out, the next largest replaces it.
     excess = (ordered[: top + 1].sum(0) - peaks - top * next_start) / max(top, 1)
-    standard = np.where(peaks >= start, (peaks - next_start) / (np.maximum(excess, 0) + slack), 0)
-    distances = (np.log1p(weight * standard) / weight).max((1, 2))
+    standard = np.where(peaks >= start, (peaks - next_start) / (leniency * (np.maximum(excess, 0) + slack)), 0)
+    distances = (np.log1p(shape * standard) / shape).max(1)
     level = max(threshold(distances, rate), _LOWEST_THRESHOLD)
-    width = (ordered[:top] - start).sum(0) / max(top, 1) + slack
-    # Beyond what the peaks show the tail is taken as exponential, or a strict budget would leave no limit in reach.
+    width = leniency * ((ordered[:top] - start).sum(0) / max(top, 1) + slack)
+    # Beyond what the peaks show, a limit grows in a straight line, or a strict budget would leave none in reach.
     seen = min(level, distances.max())
-    return level, start + width * (np.expm1(weight * seen) / weight + level - seen)
+    slopes = width * np.exp(shape * seen)
+    return Limits(level, start + width * np.expm1(shape * seen) / shape + slopes * (level - seen), slopes)

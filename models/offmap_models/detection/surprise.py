@@ -37,7 +37,7 @@ class Reference:
 def fit_references(values: Array, rows: Array, floors: Array | None = None) -> list[Reference]:
     """From nominal `values`, [n, channels], and their row numbers. A channel's values up to its floor count alike."""
     if len(rows) < _FEWEST_ROWS:
-        raise InputError(f"the episodes are too short to calibrate on: a quarter of them has {len(rows)} rows")
+        raise InputError(f"the episodes are too short to calibrate on: the rule would be fitted on {len(rows)} rows")
     floors = np.full(values.shape[1], -np.inf) if floors is None else floors
     values, phases = np.maximum(values, floors, dtype=float), np.searchsorted(_PHASE_STARTS, rows, side="right") - 1
     return [
@@ -85,7 +85,7 @@ class Signals:
     """The knots cut each channel's axis into pieces, on each of which both signals are a + b log(max(1, cx + d))."""
 
     def __init__(self, references: Sequence[Reference]) -> None:
-        nominal = np.array([reference.knots for reference in references])
+        nominal = np.array([reference.knots for reference in references]).reshape(len(references), -1, _KNOTS)
         phases, channels, count = nominal.shape
         # Raised, so that rounding cannot lift a value above the nominal ones that it ties with.
         knots = np.concatenate([nominal + _rounding(nominal), np.full((phases, channels, 1), np.inf)], axis=2)
@@ -101,7 +101,7 @@ class Signals:
             usual, slopes, origins = np.array([each.usual_levels, each.slopes, each.origins])[..., None]
             level[0, phase], level[2, phase], level[3, phase] = -usual, slopes, 1 - slopes * origins
         surprise[1], level[1], surprise[3, ..., -1] = 2, 1, 1 - surprise[2, ..., -1] * knots[..., -2]
-        self._pieces = pieces.reshape(4, 2, -1)
+        self._pieces = pieces.reshape(4, 2, knots.size)
         first_rows = [reference.first_row for reference in references]
         phase_by_row = np.searchsorted(first_rows, np.arange(first_rows[-1] + 1), side="right") - 1
         self._tables, self._tail_starts = tables[phase_by_row].astype(complex), nominal[phase_by_row, :, -1]

@@ -10,7 +10,7 @@ import numpy as np
 
 from offmap.spaces import Array, Spaces, Steps
 
-Palettes: TypeAlias = dict[str, list[int]]
+Palettes: TypeAlias = dict[str, Array]
 """For each RGB key, the cells of an 8x8x8 colour cube that its nominal pixels fall in."""
 
 _LEVELS = 8
@@ -26,7 +26,7 @@ def learn_palettes(spaces: Spaces, pieces: Iterable[Steps], rows: int) -> Palett
         sampled = rng.random(len(steps)) * rows < _MOST_IMAGES
         for name in cameras:
             seen[name][_cells(steps["observation"][name][sampled])] = True
-    return {name: np.flatnonzero(cells).tolist() for name, cells in seen.items()}
+    return {name: np.flatnonzero(cells) for name, cells in seen.items()}
 
 
 def new_colours(palettes: Palettes, key: str, images: Array) -> Array:

@@ -1,42 +1,24 @@
 """Where in one observation the model was most wrong. The sentence and the pictures both rest on this."""
 
-from typing import NamedTuple
-
 import numpy as np
 
+from offmap.protocol.finding import Finding
 from offmap.spaces import Array, Spaces, Steps
+from offmap_models.detection.spec import ScoreSpec
 from offmap_models.diagnosis.palette import Palettes, new_colours
 from offmap_models.scores.patches import per_pixel
 from offmap_models.scores.scorer import Scorer
-from offmap_models.scores.vector import feature_names, features, vector_keys
 
 # In pixels. Like the scores' patches, it lets an object outweigh a stray pixel or an edge that is slightly off.
 _BLUR = 2.0
 _NEW_COLOUR_WEIGHT = 4
-# Of nominal steps. Flags, goals and coarse encoders repeat their readings far more often.
-_RARELY = 0.002
-_REGIONS = (("top left", "top", "top right"), ("left", "centre", "right"), ("bottom left", "bottom", "bottom right"))
 
 
-class FeatureError(NamedTuple):
-    """A feature, by its index. `deviation` is in units of its nominal error, if the model is calibrated."""
-
-    feature: int
-    deviation: float
-    stuck: bool
-
-
-def subject_and_side(channel: str) -> tuple[str, str]:
-    """What a score looks at (an image key, `features`, or "" for everything), and which prediction it tests."""
-    subject, _, statistic = channel.rpartition(".")
-    return subject, statistic.partition("_")[0] if subject else "prior"
-
-
-def emphasis(scorer: Scorer, palettes: Palettes, channel: str, key: str, seen: Array) -> Array:
-    """How much each pixel's error counts, for images [..., height, width, channels], when `channel` is to blame."""
+def emphasis(scorer: Scorer, palettes: Palettes, spec: ScoreSpec | None, key: str, seen: Array) -> Array:
+    """How much each pixel's error counts, for images [..., height, width, channels], when `spec` is to blame."""
     weights = np.ones(seen.shape[-3:-1], np.float32)
-    if subject_and_side(channel)[0] == key and channel.endswith("_local"):
-        scales = scorer.patch_scales[channel.removesuffix("_local")]
+    if spec and spec.key == key and spec.statistic == "local":
+        scales = scorer.fits["image"][f"{key}.{spec.side}"]
         weights = per_pixel(scales.mean() / scales, seen.shape[-3], seen.shape[-2])
     return np.where(new_colours(palettes, key, seen), _NEW_COLOUR_WEIGHT * weights.max(), weights)
 
@@ -62,53 +44,21 @@ def peak(heat_map: Array) -> tuple[int, int]:
     return x, y
 
 
-def suspects(scorer: Scorer, side: str, state: Array | None, expected: Array, observed: Array) -> list[FeatureError]:
-    """The features of one step, the likeliest cause first. `state` is the one before the step, or None at row 0.
-
-    Size alone blames the wrong one: a stuck velocity spoils the prediction of a position, which is
-    otherwise exact, by far more nominal errors than its own.
-    """
-    sizes = np.abs(expected - observed) / scorer.feature_scales.get(side, 1)
-    # A NaN spoils every prediction that reads it, but only the feature that holds it is at fault.
-    broken = ~np.isfinite(observed)
-    sizes = np.where(broken, np.inf, np.nan_to_num(sizes))
-    stuck = np.zeros(len(observed), bool)
-    if state is not None and scorer.repeat_rates is not None:
-        stuck = (observed == state[scorer.model_state_size : scorer.state_size]) & (scorer.repeat_rates < _RARELY)
-    return [FeatureError(int(i), float(sizes[i]), bool(stuck[i])) for i in np.lexsort((-sizes, ~stuck, ~broken))]
-
-
 def locate(
-    scorer: Scorer,
-    spaces: Spaces,
-    states: Array,
-    steps: Steps,
-    row: int,
-    channel: str,
-    palettes: Palettes,
-) -> str | None:
-    """A clause on the place that `channel` most likely reacted to in a single step."""
-    first = np.array([row == 0])
-    subject, side = subject_and_side(channel)
-    if channel.endswith(".post_least"):
-        return f'"{subject}" differs everywhere, as with noise or other lighting'
-    if subject != "features":
-        decoded = scorer.pictures(states, steps, first).get(side, {})
-        images = [name for name in decoded if spaces.observations[name].kind == "image" and subject in ("", name)]
-        if images:
-            seen = {name: steps["observation"][name][0] for name in images}
-            weights = {name: emphasis(scorer, palettes, channel, name, seen[name]) for name in images}
-            return max(_in_image(name, heat(decoded[name][0], seen[name], weights[name])) for name in images)[1]
-    predicted = scorer.score(states, steps, first).predicted
-    if side not in predicted:
+    scorer: Scorer, spaces: Spaces, states: Array, steps: Steps, row: int, spec: ScoreSpec, palettes: Palettes
+) -> Finding | None:
+    """The place in a picture that the score most likely reacted to, if it looks at pictures that the model draws."""
+    if not spec.summed or (spec.side and not spec.key):
         return None
-    expected, observed = predicted[side][0], features(steps, vector_keys(spaces))[0]
-    worst, _, stuck = suspects(scorer, side, states[0] if row else None, expected, observed)[0]
-    verb = "is stuck at" if stuck else "is"
-    return f"{feature_names(spaces)[worst]} {verb} {observed[worst]:.4g} where {expected[worst]:.4g} was expected"
-
-
-def _in_image(key: str, heat_map: Array) -> tuple[float, str]:
-    """How hot the peak is, and the clause for it."""
-    (x, y), (height, width) = peak(heat_map), heat_map.shape
-    return heat_map[y, x], f'"{key}" differs most at the {_REGIONS[3 * y // height][3 * x // width]} (x={x}, y={y})'
+    if spec.statistic == "least":
+        return Finding(kind="noisy", key=spec.key)
+    decoded = scorer.pictures(states, steps, np.array([row == 0])).get(spec.side or "prior", {})
+    images = [name for name in decoded if spaces.observations[name].kind == "image" and spec.key in (None, name)]
+    seen = {name: steps["observation"][name][0] for name in images}
+    heats = {
+        name: heat(decoded[name][0], seen[name], emphasis(scorer, palettes, spec, name, seen[name])) for name in images
+    }
+    if not heats:
+        return None
+    key = max(heats, key=lambda name: heats[name].max())
+    return Finding(kind="changed", key=key, pixel=peak(heats[key]))

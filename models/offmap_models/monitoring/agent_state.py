@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from offmap.errors import InputError
-from offmap.protocol.halt import MAX_REASON, Halt
+from offmap.protocol.finding import Finding
+from offmap.protocol.halt import MAX_REASON, Cause, Halt
 from offmap.protocol.messages import HISTORY_STEPS, Excerpt, Reply, Restore, Terms
 from offmap.protocol.verdict import finite, named_scores
 from offmap.spaces import Array
@@ -36,6 +37,8 @@ class Outcome(NamedTuple):
     fired: bool
     invalid: bool
     failure: str | None = None
+    mistimed: bool = False
+    nearness: float | None = None
 
 
 class AgentState(NamedTuple):
@@ -71,12 +74,12 @@ class Incident(NamedTuple):
     outcome: Outcome
 
     def halt(self, agent: str, model: str, labels: dict[str, str]) -> Halt:
-        """Costs one more step of the detector."""
         detector, outcome = self.before.detector, self.outcome
+        finding, reason = self.explain()
         return Halt(
             agent=agent,
-            cause="invalid" if outcome.invalid else "novelty",
-            reason=(outcome.failure or self._reason())[:MAX_REASON],
+            cause=self.cause,
+            reason=reason,
             by="offmap",
             step=self.before.step,
             model=model,
@@ -84,16 +87,24 @@ class Incident(NamedTuple):
             scores=named_scores(detector.names, outcome.scores),
             cusum=finite(outcome.cusum),
             threshold=finite(detector.threshold),
+            finding=finding,
         )
 
-    def _reason(self) -> str:
+    @property
+    def cause(self) -> Cause:
+        return "invalid" if self.outcome.invalid or self.outcome.mistimed else "novelty"
+
+    def explain(self) -> tuple[Finding | None, str]:
+        """Costs a few more steps of the detector, and never raises: the halt matters more than its explanation."""
+        if self.outcome.failure:
+            return None, self.outcome.failure[:MAX_REASON]
         states, steps, _ = _arrays([(self.before, self.data)])
         try:
-            return self.before.detector.reason(states, steps, self.before.row)
+            finding, reason = self.before.detector.explain(states, steps, self.before.row, self.before.step)
         except Exception:
-            # The halt matters more than its explanation.
             log.exception("could not explain a halt")
-            return "the step cannot be scored" if self.outcome.invalid else "the halting rule fired"
+            return None, "the step cannot be scored" if self.outcome.invalid else "the halting rule fired"
+        return finding, reason[:MAX_REASON]
 
 
 def terms_of(detector: "Detector") -> Terms:
@@ -117,8 +128,11 @@ def score(jobs: Sequence[tuple[AgentState, bytes]]) -> list[Outcome]:
         failure = " ".join(f"scoring failed: {type(error).__name__}: {error}".split())
         return [Outcome(jobs[0][0].state, [], None, fired=False, invalid=True, failure=failure)]
     states = [state.tobytes() for state in out.states]
-    cusums = [None] * len(jobs) if out.cusum is None else out.cusum.tolist()
-    return list(map(Outcome, states, out.scores.tolist(), cusums, out.fired.tolist(), out.invalid.tolist()))
+    nothing = [None] * len(jobs)
+    cusums, nearness = (nothing if each is None else each.tolist() for each in (out.cusum, out.nearness))
+    mistimed = [False] * len(jobs) if out.mistimed is None else out.mistimed.tolist()
+    flags = out.fired.tolist(), out.invalid.tolist()
+    return list(map(Outcome, states, out.scores.tolist(), cusums, *flags, nothing, mistimed, nearness))
 
 
 def restore(detector: "Detector", request: Restore, warm_up: int = HISTORY_STEPS) -> tuple[AgentState, list[Incident]]:

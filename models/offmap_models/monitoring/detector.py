@@ -1,36 +1,52 @@
 """A model's scorer and its halting rule together: steps in, decisions out.
 
-A detector holds nothing about any agent. All that is known of one is a flat state vector,
-[the scorer's, the calibrated rule's sums, another rule's memory], which the caller keeps.
+A detector holds nothing about any agent. All that is known of one is a flat state vector, which the caller keeps:
+[the scorer's, the calibrated rule's sums, another rule's memory, the clock's].
 """
 
 import hashlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, get_args
 
 import msgspec
 import numpy as np
 
 from offmap.errors import InputError
+from offmap.protocol.finding import Finding
+from offmap.protocol.messages import Source
 from offmap.spaces import Array, Steps
 from offmap_models.detection.blame import Blame
 from offmap_models.detection.calibrated_rule import CalibratedRule
 from offmap_models.detection.rules import Rule, choose_rule
 from offmap_models.diagnosis.place import locate
+from offmap_models.diagnosis.sentences import sentence
 from offmap_models.engines.selection import open_engine
+from offmap_models.monitoring import clock
 from offmap_models.scores.graph_io import Engine
 from offmap_models.scores.scorer import Scorer
-from offmap_models.storage.model_folder import Model, Source
+from offmap_models.storage.model_folder import Model
 
 
 class Decisions(NamedTuple):
-    """One entry for each step. An invalid one keeps its state, has NaN scores, and has not `fired`."""
+    """One entry for each step. An invalid one keeps its state, has NaN scores, and has not `fired`.
+
+    A `mistimed` step fired because of a gap or another rate, which is no novelty. `nearness` passes 1 where the
+    calibrated rule fires, and unlike `cusum` it is not 0 for most nominal steps.
+    """
 
     states: Array
     scores: Array
     cusum: Array | None
     fired: Array
     invalid: Array
+    mistimed: Array | None = None
+    nearness: Array | None = None
+
+
+class Explanation(NamedTuple):
+    finding: Finding | None
+    reason: str
 
 
 class Detector:
@@ -48,65 +64,103 @@ class Detector:
         self.h_size = model.h_size if source == "agent" else 0
         self.dtype = model.spaces.dtype(self.h_size)
         engine = engine or open_engine(model, self.h_size, device)
-        scales = (calibration.features, calibration.patch_scales) if calibration else ()
-        self.scorer = Scorer(engine, model.spaces, *scales)
-        self.names = self.scorer.names
-        self._cusum = CalibratedRule(self.names, calibration.channels, calibration.thresholds) if calibration else None
-        self._rule = choose_rule(rule, self.names, self._cusum)
+        self.scorer = Scorer(engine, model.spaces, calibration.fits if calibration else None)
+        self.names, self.specs = self.scorer.names, {spec.name: spec for spec in self.scorer.specs}
+        self.calibrated = calibration and CalibratedRule(
+            self.scorer.specs, calibration.channels, calibration.thresholds
+        )
+        self._rule = choose_rule(rule, self.names, self.calibrated)
         self.rule = self._rule.name if self._rule else None
         self.palettes = calibration.palettes if calibration else {}
-        self.threshold = calibration.thresholds.threshold if calibration else None
-        self.warning_level = calibration.thresholds.warning_level if calibration else None
-        per_episode = calibration and calibration.thresholds.budget.false_halt_rate
-        self.longest_episode = calibration.longest_episode if calibration and per_episode else None
-        # Of chosen fields, so that a field added later does not stop stored evidence from resuming its state.
-        fitted = calibration and [calibration.channels, calibration.thresholds.weights, self.threshold]
+        self.threshold = self.warning_level = self.longest_episode = fitted = None
+        if calibration:
+            thresholds = calibration.thresholds
+            self.threshold, self.warning_level = thresholds.threshold, thresholds.warning_level
+            # Where the limits do not rise after it, a longer episode breaks the budget, and the agent is warned.
+            if thresholds.budget.false_halt_rate and not thresholds.longest_episode:
+                self.longest_episode = calibration.longest_episode
+            # Of chosen fields, so that a field added later does not stop stored evidence from resuming its state.
+            fitted = [calibration.channels, thresholds.weights, self.threshold, *thresholds.plain_weights]
         self.digest = hashlib.sha256(msgspec.json.encode([model.digest, source, self.rule, fitted])).hexdigest()
         self._memories: dict[Rule, slice] = {}
         self._state_size = self.scorer.state_size
-        for each in filter(None, dict.fromkeys([self._cusum, self._rule])):
+        for each in filter(None, dict.fromkeys([self.calibrated, self._rule])):
             self._memories[each] = slice(self._state_size, self._state_size + each.memory_size)
             self._state_size += each.memory_size
+        self._state_size += clock.STATE_SIZE if model.spaces.rate else 0
         self.step(self.initial_state()[None], np.zeros(1, self.dtype), np.zeros(1, int))
 
     def initial_state(self) -> Array:
         return np.zeros(self._state_size, np.float32)
 
+    def before(self, states: Array, steps: Steps, rows: Array) -> tuple[Array, Array, clock.Timing | None]:
+        """The states and rows that the scorer is given, which start afresh at row 0 and after a gap."""
+        timing = None
+        if rate := self.model.spaces.rate:
+            timing = clock.check_timing(rate, states[:, -clock.STATE_SIZE :] * (rows > 0)[:, None], steps["time"], rows)
+            rows = timing.rows
+        return states if rows.all() else np.where(rows[:, None] == 0, 0, states), rows, timing
+
     def step(self, states: Array, steps: Steps, rows: Array) -> Decisions:
-        """Judge one step each of a batch of agents. At row 0 the state and the action are ignored."""
-        first = rows == 0
+        """One step each of a batch of agents. At row 0 the state and the action are ignored."""
         # Rows never mix, so a NaN spoils only its own, which is then discarded.
         with np.errstate(all="ignore"):
-            scored = self.scorer.score(states, steps, first)
-            parts, fired, cusum = [scored.states], np.zeros(len(rows), bool), None
-            kept = np.where(first[:, None], 0, states) if np.count_nonzero(first) else states
+            kept, own_rows, timing = self.before(states, steps, rows)
+            state, scores, _ = self.scorer.score(kept, steps, own_rows)
+            parts, fired, cusum, nearness, mistimed = [state], np.zeros(len(rows), bool), None, None, None
             for rule, place in self._memories.items():
-                if rule is self._cusum:
-                    memory, cusum = self._cusum.advance(kept[:, place], scored.scores, rows)
+                if rule is self.calibrated:
+                    memory, cusum, nearness = self.calibrated.advance(kept[:, place], scores, own_rows)
                     fires = cusum > self.threshold
                 else:
-                    memory, fires = rule.update(kept[:, place], scored.scores, rows)
+                    memory, fires = rule.update(kept[:, place], scores, own_rows)
                 parts.append(memory)
                 fired = fires if rule is self._rule else fired
+            if timing:
+                parts.append(timing.state)
+                fired = fired | timing.halts
+                mistimed = fired & timing.suspect
             following = np.concatenate(parts, axis=1, dtype=np.float32)
-            scores = scored.scores.astype(np.float32, copy=False)
-            invalid = ~(self.model.spaces.valid(steps, first) & np.isfinite(scores).all(1))
+            invalid = ~(self.model.spaces.valid(steps, rows == 0) & np.isfinite(scores).all(1))
         if np.count_nonzero(invalid):
             following[invalid], scores[invalid], fired[invalid] = states[invalid], np.nan, False
-            cusum = None if cusum is None else np.where(invalid, np.nan, cusum)
-        return Decisions(following, scores, cusum, fired, invalid)
+            cusum, nearness = (None if each is None else np.where(invalid, np.nan, each) for each in (cusum, nearness))
+        return Decisions(following, scores, cusum, fired, invalid, mistimed, nearness)
 
-    def reason(self, states: Array, steps: Steps, row: int) -> str:
-        """Why one step fired or is invalid. `states` and `steps` have length 1, and the state is the one before."""
-        row = int(np.ravel(row)[0])
-        judged = self.step(states, steps, np.array([row]))
-        if judged.invalid[0]:
-            return str(self.model.spaces.fault(steps, row == 0) or "the model's scores for this step are not finite")
+    def explain(self, states: Array, steps: Steps, row: int, step: int | None = None) -> Explanation:
+        """Why one step fired or is invalid. `states` and `steps` have length 1, and the state is the one before.
+
+        `step` is its number in the episode, if that differs from its `row`.
+        """
+        rows, rate = np.array([row]), self.model.spaces.rate
+        decided, step = self.step(states, steps, rows), int(row if step is None else step)
+        if decided.invalid[0]:
+            fault = self.model.spaces.fault(steps, row == 0)
+            return Explanation(None, str(fault or "the model's scores for this step are not finite"))
+        if rate and decided.mistimed is not None and decided.mistimed[0]:
+            late = clock.timing_finding(rate, decided.states[0, -clock.STATE_SIZE :], step)
+            return Explanation(late, sentence(late, step, rate))
         if self._rule is None:
-            return "no rule is in force"
-        channel, finding, is_error = self.blame(judged.states[0], judged.scores[0], row)
-        place = is_error and locate(self.scorer, self.model.spaces, states, steps, row, channel, self.palettes)
-        return f"{channel} {finding}; {place}" if place else f"{channel} {finding}"
+            return Explanation(None, "no rule is in force")
+        kept, rows, _ = self.before(states, steps, rows)
+        blame = self.blame(decided.states[0], decided.scores[0], int(rows[0]))
+        with np.errstate(all="ignore"):
+            found = self._find(blame, kept, steps, rows)
+        finding = replace(
+            found, first_step=step if found.first_step is None else found.first_step + step - int(rows[0])
+        )
+        reason = sentence(finding, step, rate)
+        # A finding that names no place is of little use without its figures, and so is a rule that the user chose.
+        if self._rule is not self.calibrated or not (finding.key or finding.feature):
+            reason = f"{reason}: {blame.channel} {blame.detail}"
+        return Explanation(finding, reason)
+
+    def _find(self, blame: Blame, states: Array, steps: Steps, rows: Array) -> Finding:
+        spec = self.specs[blame.channel]
+        if not blame.is_error:
+            return Finding(kind="calm", key=spec.key)
+        found = locate(self.scorer, self.model.spaces, states, steps, int(rows[0]), spec, self.palettes)
+        return found or self.scorer.explain(spec.name, states, steps, rows) or Finding(kind="surprise", key=spec.key)
 
     def blame(self, state: Array, scores: Array, row: int) -> Blame:
         """For one step that fired, from its scores and the state after it."""

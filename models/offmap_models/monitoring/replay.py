@@ -9,11 +9,13 @@ from itertools import count, groupby
 
 import numpy as np
 
+from offmap.protocol.finding import Finding
+from offmap.protocol.messages import Source
 from offmap.spaces import Array, Steps
 from offmap_models.logs.episode import Episode
-from offmap_models.monitoring.detector import Detector
+from offmap_models.monitoring.detector import Detector, Explanation
 from offmap_models.monitoring.episode_batches import EpisodeCursor, run_batched
-from offmap_models.storage.model_folder import Model, Source
+from offmap_models.storage.model_folder import Model
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +32,9 @@ class Replay:
     fired: Array
     invalid: Array
     reason: str | None
+    finding: Finding | None = None
+    mistimed: Array | None = None
+    nearness: Array | None = None
 
     @property
     def halt_step(self) -> int | None:
@@ -40,7 +45,8 @@ class Replay:
     def cause(self) -> str | None:
         if self.halt_step is None:
             return None
-        return "invalid" if self.invalid[self.halt_step - self.first_step] else "novelty"
+        row = self.halt_step - self.first_step
+        return "invalid" if self.invalid[row] or (self.mistimed is not None and self.mistimed[row]) else "novelty"
 
 
 def logs_h(model: Model, episode: Episode) -> bool:
@@ -70,26 +76,31 @@ def replay(
 
 
 def replay_with(detector: Detector, episodes: Sequence[Episode], explain: bool = True) -> Iterator[Replay]:
-    reasons: dict[int, str] = {}
+    explained: dict[int, Explanation] = {}
+    offsets: dict[int, int] = {}
 
-    # The last column of a lane's state is its episode's number until it halts: only a first halt is explained.
-    def step(lane_states: Array, steps: Steps, rows: Array) -> tuple[Array, dict[str, Array]]:
-        states, numbers = lane_states[:, :-1], lane_states[:, -1]
-        judged = detector.step(states, steps, rows)
-        halts = judged.fired | judged.invalid
-        for lane in np.flatnonzero(halts & (numbers > 0) & explain):
-            reasons[int(numbers[lane])] = detector.reason(states[lane : lane + 1], steps[lane : lane + 1], rows[lane])
-        results = {"scores": judged.scores, "fired": judged.fired, "invalid": judged.invalid}
-        cusum = {} if judged.cusum is None else {"cusum": judged.cusum}
-        return np.column_stack([judged.states, numbers * ~halts]), results | cusum
+    # The last column of each state is its episode's number until it halts: only a first halt is explained.
+    def step(numbered: Array, steps: Steps, rows: Array) -> tuple[Array, dict[str, Array]]:
+        states, numbers = numbered[:, :-1], numbered[:, -1]
+        decided = detector.step(states, steps, rows)
+        halts = decided.fired | decided.invalid
+        for index in np.flatnonzero(halts & (numbers > 0) & explain):
+            number, row, one = int(numbers[index]), int(rows[index]), slice(index, index + 1)
+            explained[number] = detector.explain(states[one], steps[one], row, row + offsets[number])
+        results = {"scores": decided.scores, "fired": decided.fired, "invalid": decided.invalid}
+        optional = {"cusum": decided.cusum, "mistimed": decided.mistimed, "nearness": decided.nearness}
+        results |= {name: values for name, values in optional.items() if values is not None}
+        return np.column_stack([decided.states, numbers * ~halts]), results
 
     def track(number: int, episode: Episode) -> EpisodeCursor:
         row, state = start_of(detector, episode)
+        offsets[number] = episode.first_step - row
         pieces = episode.steps(detector.model.spaces, detector.h_size, f"model {detector.model.name}", first=row == 0)
         return EpisodeCursor(pieces, np.append(state, np.float32(number)), row)
 
     results = run_batched(step, map(track, count(1), episodes))
     for number, (episode, result) in enumerate(zip(episodes, results, strict=True), 1):
+        finding, reason = explained.pop(number, (None, None))
         yield Replay(
             episode,
             detector,
@@ -98,7 +109,10 @@ def replay_with(detector: Detector, episodes: Sequence[Episode], explain: bool =
             cusum=result.get("cusum"),
             fired=result["fired"],
             invalid=result["invalid"],
-            reason=reasons.pop(number, None),
+            reason=reason,
+            finding=finding,
+            mistimed=result.get("mistimed"),
+            nearness=result.get("nearness"),
         )
 
 

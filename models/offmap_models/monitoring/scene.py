@@ -8,10 +8,9 @@ import numpy as np
 
 from offmap.spaces import Array, Steps
 from offmap_models.detection.blame import Blame
-from offmap_models.detection.surprise import Signals
-from offmap_models.diagnosis.place import emphasis, heat, subject_and_side, suspects
-from offmap_models.monitoring.detector import Detector
-from offmap_models.scores.vector import feature_names, features, vector_keys
+from offmap_models.diagnosis.place import emphasis, heat
+from offmap_models.monitoring.detector import Detector, Explanation
+from offmap_models.scores.features import feature_names, features, vector_keys
 
 _BATCH = 8
 
@@ -36,6 +35,7 @@ class Feature:
     name: str
     observed: Array
     predicted: Array
+    commanded: Array
     deviation: float
     stuck: bool
 
@@ -92,41 +92,56 @@ class Scene:
 
     def nominal_highs(self) -> dict[str, list[float]]:
         """For each calibrated score and step, the value that about one nominal step in a hundred exceeds."""
-        if (calibration := self.detector.model.calibrations.get(self.detector.source)) is None:
+        if (rule := self.detector.calibrated) is None:
             return {}
-        signals = Signals(calibration.thresholds.references)
-        return {name: [signals.tail_start(row, i) for row in self.rows] for i, name in enumerate(calibration.channels)}
+        highs = [rule.nominal_highs(row) for row in self.rows]
+        return {name: [each[name] for each in highs] for name in highs[0]}
 
     def pictures(self, channel: str | None) -> list[Picture]:
         keys = [name for name, key in self.detector.model.spaces.observations.items() if key.kind == "image"]
-        batches = [self.detector.scorer.pictures(*batch) for batch in self._batches()] if keys else []
+        batches = (
+            [self.detector.scorer.pictures(states, steps, rows == 0) for states, steps, rows in self._batches()]
+            if keys
+            else []
+        )
         pictures = []
         for key in keys:
             sides = [side for side, decoded in batches[0].items() if key in decoded]
             expected = {side: np.concatenate([batch[side][key] for batch in batches]) for side in sides}
             seen = self.steps["observation"][key]
-            weights = emphasis(self.detector.scorer, self.detector.palettes, channel or "", key, seen)
+            weights = emphasis(
+                self.detector.scorer, self.detector.palettes, self.detector.specs.get(channel or ""), key, seen
+            )
             pictures.append(Picture(key, seen, expected, weights))
         return pictures
 
+    def explanation(self) -> Explanation:
+        one = slice(self.focus, self.focus + 1)
+        return self.detector.explain(self.states[one], self.steps[one], int(self.rows[self.focus]))
+
     def features(self, channel: str | None) -> list[Feature]:
         """The vector keys' features, the likeliest cause first, by the prediction that `channel` tests."""
-        spaces, scorer = self.detector.model.spaces, self.detector.scorer
+        spaces = self.detector.model.spaces
         if not (keys := vector_keys(spaces)):
             return []
         with np.errstate(all="ignore"):
-            batches = [scorer.score(*batch).predicted for batch in self._batches()]
-            tested = [subject_and_side(channel)[1]] if channel else []
-            if not (sides := [side for side in (*tested, "linear", "prior", "post") if side in batches[0]]):
-                return []
-            observed, predicted = features(self.steps, keys), np.concatenate([batch[sides[0]] for batch in batches])
-            at = self.focus
-            state = self.states[at] if self.rows[at] else None
-            ranked = suspects(scorer, sides[0], state, predicted[at], observed[at])
-        names = feature_names(spaces)
-        return [Feature(names[i], observed[:, i], predicted[:, i], deviation, stuck) for i, deviation, stuck in ranked]
+            batches = [traces for batch in self._batches() if (traces := self.detector.scorer.trace(channel, *batch))]
+        if not batches:
+            return []
+        expected, commanded, deviations = map(np.concatenate, zip(*batches, strict=True))
+        observed, names = features(self.steps, keys), feature_names(spaces)
+        finding = self.explanation().finding if self.fired[self.focus] else None
+        named = np.array(names) == (finding and finding.feature)
+        stuck = named & bool(finding and finding.kind in ("stuck", "repeats"))
+        # A NaN spoils every prediction that reads it, but only the feature that holds it is at fault.
+        sizes = np.where(np.isfinite(observed[self.focus]), np.nan_to_num(deviations[self.focus]), np.inf)
+        return [
+            Feature(names[i], observed[:, i], expected[:, i], commanded[:, i], float(sizes[i]), bool(stuck[i]))
+            for i in np.lexsort((-sizes, ~named))
+        ]
 
     def _batches(self) -> list[tuple[Array, Steps, Array]]:
         """Small ones, because the engine keeps the memory of its largest batch for good."""
+        states, rows, _ = self.detector.before(self.states, self.steps, self.rows)
         parts = (slice(start, start + _BATCH) for start in range(0, len(self.steps), _BATCH))
-        return [(self.states[part], self.steps[part], self.rows[part] == 0) for part in parts]
+        return [(states[part], self.steps[part], rows[part]) for part in parts]

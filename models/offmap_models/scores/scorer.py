@@ -1,62 +1,58 @@
 """The one scorer behind live monitoring, replay, calibration and the benchmarks."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from offmap.errors import InputError
+from offmap.protocol.finding import Finding
 from offmap.spaces import Array, Spaces, Steps
+from offmap_models.scores.features import features, vector_keys
 from offmap_models.scores.graph_io import SIDES, Engine, observation_input, picture_output
-from offmap_models.scores.vector import FeatureFit, features, predict_linear, vector_keys
+from offmap_models.scores.image import PATCHES
+from offmap_models.scores.latent import graph_specs
+from offmap_models.scores.source import Fit, Outputs, ScoreSource, Traceable, Traces
+from offmap_models.scores.sources import load_sources
 
 
 class Scored(NamedTuple):
-    """`predicted` holds the vector keys' features as the `prior`, `post` and `linear` predictions have them.
-
-    `patches` holds the images' errors, as the layout's `patch_maps` name them.
-    """
-
     states: Array
     scores: Array
-    predicted: dict[str, Array]
-    action_code: Array
-    patches: Array | None
+    prediction: Outputs
 
 
 class Scorer:
-    """Adds the scores that a calibration standardises to an engine's. A state is [the model's, the last features]."""
+    """The graph's scores, then each source's. A state is [the model's, the last features, each source's]."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        spaces: Spaces,
-        fit: FeatureFit | None = None,
-        patch_scales: Mapping[str, list[float]] | None = None,
-    ) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, spaces: Spaces, fits: Mapping[str, Fit] | None = None) -> None:
+        self.engine, layout = engine, engine.layout
         self._inputs = {observation_input(i): name for i, name in enumerate(spaces.observations)}
         self._index = {name: i for i, name in enumerate(spaces.observations)}
         self._keys = vector_keys(spaces)
-        self._sides = [side for side in SIDES if self._keys and all(self._decodes(side, key) for key in self._keys)]
-        self._outputs = ["next_state", "scores", "action_code"]
-        self._outputs += [picture_output(side, self._index[key]) for side in self._sides for key in self._keys]
-        maps = engine.layout.patch_maps
-        self._outputs += ["patches"] if maps else []
-        self.patch_scales = {name: np.array(patch_scales[name], np.float32) for name in maps} if patch_scales else {}
-        self._patch_weights = 1 / np.concatenate([np.ones(0, np.float32), *self.patch_scales.values()])
-        self._map_starts = np.cumsum([0, *maps.values()])[:-1]
-        laws = [fit, *fit.others] if fit else []
-        self._laws = [(np.array(law.linear), np.array(law.scales["linear"])) for law in laws]
-        self.feature_scales = {side: np.array(scale) for side, scale in fit.scales.items()} if fit else {}
-        self.repeat_rates = np.array(fit.repeat_rates) if fit and fit.repeat_rates else None
-        self.model_state_size = engine.layout.state_size
-        self.state_size = self.model_state_size + sum(spaces.observations[key].width for key in self._keys)
-        self.names = (
-            *engine.layout.score_names,
-            *(f"{name}_local" for name in self.patch_scales),
-            *(f"features.{side}_{statistic}" for side in self._sides for statistic in ("mean", "worst")),
-            *(["features.linear_worst"] if fit else []),
+        sides = [side for side in SIDES if self._keys and all(self._decodes(side, key) for key in self._keys)]
+        self._decoded = {side: [picture_output(side, self._index[key]) for key in self._keys] for side in sides}
+        self._maps = dict(
+            zip((PATCHES + name for name in layout.patch_maps), _slices(layout.patch_maps.values()), strict=True)
         )
+        self._outputs = ["next_state", "scores", "action_code", *layout.extras, *(["patches"] if self._maps else [])]
+        self._outputs += [output for outputs in self._decoded.values() for output in outputs]
+        # Without a calibration, the features' errors are in the environment's units.
+        self.fits = ({"vector": {side: np.ones(1) for side in sides}} if sides else {}) | dict(fits or {})
+        self.sources = load_sources(spaces, self.fits)
+        width = sum(spaces.observations[key].width for key in self._keys)
+        sizes = [layout.state_size, width, *(source.state_size for source in self.sources.values())]
+        self.model_state_size, self.state_size = layout.state_size, sum(sizes)
+        _, self._previous, *places = _slices(sizes)
+        self._places: dict[ScoreSource, slice] = dict(zip(self.sources.values(), places, strict=True))
+        images = [name for name, key in spaces.observations.items() if key.kind == "image"]
+        self.specs = graph_specs(layout.score_names, images) + sum((source.specs for source in self._places), ())
+        self.names = tuple(spec.name for spec in self.specs)
+        if twice := [name for name, count in Counter(self.names).items() if count > 1]:
+            raise InputError(f"two scores are named {twice[0]}: give the model's own score another name")
+        self._owners = {spec.name: (source, i) for source in self._places for i, spec in enumerate(source.specs)}
 
     def _decodes(self, side: str, key: str) -> bool:
         return picture_output(side, self._index[key]) in self.engine.layout.outputs
@@ -70,39 +66,50 @@ class Scorer:
         # Fields of packed steps are strided, and need not be aligned.
         return {name: array.copy() for name, array in arrays.items()}
 
-    def score(self, states: Array, steps: Steps, first: Array) -> Scored:
-        state, scores, action, *decoded = self.engine.run(self._outputs, self._feed(states, steps, first))
-        patches = decoded.pop() if len(self._map_starts) else None
-        if self.patch_scales:
-            local = np.maximum.reduceat(patches * self._patch_weights, self._map_starts, axis=1)
-            scores = np.concatenate([scores, local], 1)
-        if not self._keys:
-            return Scored(state, scores, {}, action, patches)
-        observed, count = features(steps, self._keys), len(self._keys)
-        predicted = {
-            side: np.concatenate(decoded[i * count : (i + 1) * count], 1) for i, side in enumerate(self._sides)
-        }
-        columns = []
-        for side in self._sides:
-            error = np.abs(predicted[side] - observed) / self.feature_scales.get(side, 1)
-            columns += [error.mean(1), error.max(1)]
-        if self._laws:
-            previous = states[:, self.model_state_size : self.state_size]
-            predicted["linear"], worst = self._best_law(previous, action, observed, first)
-            columns.append(worst)
-        following = np.concatenate([state, observed], 1)
-        return Scored(following, np.column_stack([scores, *columns]), predicted, action, patches)
+    def predict(self, states: Array, steps: Steps, rows: Array) -> tuple[list[Array], Outputs]:
+        """Runs the model: the parts of the next state that belong to no source, and what the sources are given."""
+        arrays = self.engine.run(self._outputs, self._feed(states, steps, rows == 0))
+        outputs = dict(zip(self._outputs, arrays, strict=True))
+        parts = [outputs.pop("next_state")]
+        if self._maps:
+            patches = outputs.pop("patches")
+            outputs |= {name: patches[:, place] for name, place in self._maps.items()}
+        if self._keys:
+            outputs |= {
+                side: np.concatenate([outputs.pop(n) for n in names], 1) for side, names in self._decoded.items()
+            }
+            outputs |= {"observed": features(steps, self._keys), "previous": states[:, self._previous]}
+            parts.append(outputs["observed"])
+        return parts, outputs
 
-    def _best_law(self, previous: Array, action: Array, observed: Array, first: Array) -> tuple[Array, Array]:
-        """For each step, the prediction of the linear law that fits it best, and its worst standardised error."""
-        fits = []
-        for weights, scale in self._laws:
-            linear = np.where(first[:, None], observed, predict_linear(weights, previous, action))
-            fits.append((linear, (np.abs(linear - observed) / scale).max(1)))
-        best, least = fits[0]
-        for linear, worst in fits[1:]:
-            best, least = np.where((worst < least)[:, None], linear, best), np.minimum(worst, least)
-        return best, least
+    def score(self, states: Array, steps: Steps, rows: Array) -> Scored:
+        """The caller zeroes the state at row 0."""
+        parts, prediction = self.predict(states, steps, rows)
+        columns = [prediction["scores"]]
+        for source, place in self._places.items():
+            state, scores = source.step(states[:, place], steps, rows, prediction)
+            parts.append(state)
+            columns.append(scores)
+        return Scored(
+            np.concatenate(parts, 1, dtype=np.float32), np.concatenate(columns, 1, dtype=np.float32), prediction
+        )
+
+    def explain(self, score: str, states: Array, steps: Steps, rows: Array) -> Finding | None:
+        """What the score's source finds in a batch of one step. For one of the graph's, what the features show."""
+        source, index = self._owners.get(score) or (self.sources.get("vector"), 0)
+        if source is None:
+            return None
+        return source.explain(index, states[:, self._places[source]], steps, rows, self.predict(states, steps, rows)[1])
+
+    def trace(self, score: str | None, states: Array, steps: Steps, rows: Array) -> Traces | None:
+        """What the score's source expected of the vector keys or, if it predicts none, what the last source did."""
+        owner, index = self._owners.get(score or "", (None, 0))
+        side = owner.specs[index].side if owner else None
+        for source in filter(None, [owner, *reversed(self._places)]):
+            if isinstance(source, Traceable):
+                state = states[:, self._places[source]]
+                return source.trace(side, state, steps, rows, self.predict(states, steps, rows)[1])
+        return None
 
     def pictures(self, states: Array, steps: Steps, first: Array) -> dict[str, dict[str, Array]]:
         """The decoded observation, by side (`prior` or `post`) and key."""
@@ -113,3 +120,7 @@ class Scorer:
         for (side, key), array in zip(wanted, arrays, strict=True):
             pictures[side][key] = array
         return pictures
+
+
+def _slices(sizes: Iterable[int]) -> list[slice]:
+    return [slice(*pair) for pair in pairwise(accumulate(sizes, initial=0))]

@@ -6,24 +6,25 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from offmap.errors import InputError
 from offmap.files import hidden_sibling, write_atomically
+from offmap.protocol.messages import Source
 from offmap.spaces import Spaces
-from offmap_models.detection.thresholds import Thresholds
-from offmap_models.scores.vector import FeatureFit
+from offmap_models.storage.calibration_file import Calibration, encode_calibrations, read_calibrations
 from offmap_models.storage.limits import check_nesting, check_sizes, read_limited
+from offmap_models.storage.versions import decode_versioned
 from offmap_models.worlds import families
 
 if TYPE_CHECKING:
     from offmap_models.worlds.interface import WorldModel
 
 MODEL_FORMAT = 1
-CALIBRATION_FORMAT = 1
 DESCRIPTION = "model.json"
 WEIGHTS = "weights.safetensors"
 CALIBRATION = "calibration.json"
@@ -31,10 +32,6 @@ TRAINED_ON = "trained_on.txt"
 PLUGIN = "plugin"
 """The family of a user's own model. Its folder holds the calibration, but neither weights nor the code's name."""
 _SHIPPED = Path(__file__).parent.parent / "pretrained"
-
-Source: TypeAlias = Literal["model", "agent"]
-"""Who keeps h_t."""
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -48,33 +45,6 @@ class Description:
     h_size: int
     weights_sha256: str
     origin: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Calibration:
-    channels: tuple[str, ...]
-    thresholds: Thresholds
-    features: FeatureFit | None
-    episodes: int
-    steps: int
-    longest_episode: int
-    palettes: dict[str, list[int]] = field(default_factory=dict)
-    patch_scales: dict[str, list[float]] = field(default_factory=dict)
-
-    def budget_text(self) -> str:
-        return self.thresholds.budget_text()
-
-
-@dataclass(frozen=True)
-class _CalibrationFile:
-    format_version: int
-    model: str
-    sources: dict[Source, Calibration]
-
-
-@dataclass(frozen=True)
-class _Versioned:
-    format_version: int
 
 
 @dataclass(frozen=True)
@@ -124,9 +94,13 @@ class Model:
             raise InputError(f"model {self.name} cannot be loaded: {error}") from error
 
     def save(self, folder: Path, calibrations: Mapping[Source, Calibration]) -> "Model":
-        """This model with other calibrations, in a new folder or in one that already holds it."""
-        content = msgspec.json.encode(_CalibrationFile(CALIBRATION_FORMAT, self.digest, dict(calibrations)))
+        """This model with other calibrations, in a new folder or in one that already holds it.
+
+        There, the calibration that is replaced is kept as `calibration.N.json`.
+        """
+        content = encode_calibrations(self.digest, calibrations)
         if self.lives_in(folder):
+            _keep_copy(folder / CALIBRATION)
             write_atomically(folder / CALIBRATION, content)
         else:
             with new_folder(folder) as partial:
@@ -140,7 +114,7 @@ class Model:
             write_atomically(folder / DESCRIPTION, encode_description(self.description))
             return
         for path in self.folder.iterdir():
-            if path.is_file() and not path.name.startswith(".") and path.name != CALIBRATION:
+            if path.is_file() and not path.name.startswith(".") and not path.match("calibration*.json"):
                 write_atomically(folder / path.name, path.read_bytes())
 
     def lives_in(self, folder: Path) -> bool:
@@ -148,6 +122,12 @@ class Model:
             return digest_of(read_limited(folder / DESCRIPTION)) == self.digest
         except (OSError, ValueError, RecursionError):
             return False
+
+
+def _keep_copy(path: Path) -> None:
+    if path.exists():
+        copies = (path.with_name(f"{path.stem}.{number}{path.suffix}") for number in count(1))
+        write_atomically(next(copy for copy in copies if not copy.exists()), path.read_bytes())
 
 
 def open_folder(name_or_folder: str | Path) -> Model:
@@ -244,18 +224,6 @@ def digest_of(described: bytes) -> str:
     return hashlib.sha256(msgspec.json.format(described, indent=-1)).hexdigest()
 
 
-def decode_versioned(path: Path, content: bytes, kind: type[T], version: int) -> T:
-    try:
-        found = msgspec.json.decode(content, type=_Versioned).format_version
-        if found != version:
-            raise InputError(f"{path} has format {found}, but this offmap reads format {version}")
-        return msgspec.json.decode(content, type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} is truncated or damaged: {error}") from error
-    except RecursionError as error:
-        raise InputError(f"{path} is damaged: its values are nested too deeply") from error
-
-
 def _weights(folder: Path, description: Description) -> bytes:
     path = folder / WEIGHTS
     if not path.is_file():
@@ -270,7 +238,7 @@ def _calibrations(folder: Path, digest: str) -> dict[Source, Calibration]:
     path = folder / CALIBRATION
     if not path.exists():
         return {}
-    stored = decode_versioned(path, path.read_bytes(), _CalibrationFile, CALIBRATION_FORMAT)
-    if stored.model != digest:
+    made_for, calibrations = read_calibrations(path)
+    if made_for != digest:
         raise InputError(f"{path} was made for another model, or {DESCRIPTION} was edited: delete it and calibrate")
-    return stored.sources
+    return calibrations

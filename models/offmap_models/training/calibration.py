@@ -1,45 +1,54 @@
-"""Fitting a model's halting rule to nominal episodes."""
+"""Fitting a model's score sources and halting rule to nominal episodes."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import compress
-
-import numpy as np
+from typing import NamedTuple
 
 from offmap.errors import InputError
-from offmap.spaces import Array, Steps
+from offmap.protocol.messages import Source
+from offmap.spaces import Array
 from offmap_models.checks.states import h_lag
-from offmap_models.common.progress import tracked
-from offmap_models.detection.budget import Budget
-from offmap_models.detection.thresholds import fit_thresholds, reference_rows, shortfall
+from offmap_models.detection.budget import Budget, default_budget, shortfall
+from offmap_models.detection.fitting import FittedRule, fit_rule
 from offmap_models.diagnosis.palette import learn_palettes
 from offmap_models.engines.selection import open_engine
-from offmap_models.logs.episode import Episode
-from offmap_models.monitoring.episode_batches import EpisodeCursor, run_batched
+from offmap_models.logs.episode import Episode, piece_rows
 from offmap_models.monitoring.replay import logs_h, replay
-from offmap_models.scores.graph_io import Engine
-from offmap_models.scores.patches import fit_patch_scales, score_floors
-from offmap_models.scores.scorer import Scorer
-from offmap_models.scores.vector import FeatureFit, features, fit_features, vector_keys
-from offmap_models.storage.model_folder import Calibration, Model, Source
+from offmap_models.storage.calibration_file import Calibration
+from offmap_models.storage.model_folder import Model
+from offmap_models.training.cross_fitting import Fold, cross_fit
+from offmap_models.training.failures import CLEARLY, before_run_up, early_ends
+from offmap_models.training.splitting import unseen
 
 logger = logging.getLogger(__name__)
-_MOST_FEATURE_ROWS = 100_000
-_MOST_PATCH_ERRORS = 20_000_000
+_MOST_NAMED = 10
+
+
+class Calibrated(NamedTuple):
+    """With a fold's sources in place of its own, the calibration can be tried on that fold's episodes."""
+
+    calibration: Calibration
+    folds: list[Fold]
 
 
 def calibrate(
-    model: Model, episodes: Sequence[Episode], budget: Budget, device: str = "cpu", regimes: Sequence[set[str]] = ()
+    model: Model,
+    episodes: Sequence[Episode],
+    budget: Budget | None,
+    device: str = "cpu",
+    regimes: Sequence[set[str]] = (),
 ) -> dict[Source, Calibration]:
     """A calibration for the model's own h and, if the episodes log one, another for the agent's.
 
+    Without a budget, it is the default or else the best that the episodes allow.
     `regimes` groups the episodes' identities, if they come from different worlds. The budget then holds in each.
     """
-    trained_on = model.trained_on()
-    fresh = [episode for episode in episodes if episode.identity not in trained_on]
+    fresh = unseen(episodes, model.trained_on())
     left_out = f"left out {len(episodes) - len(fresh)} episodes that the model was trained on"
-    if problem := shortfall([episode.rows for episode in fresh], budget):
+    lengths = [episode.rows for episode in fresh]
+    budget = budget or default_budget(lengths)
+    if problem := shortfall(lengths, budget):
         raise InputError(problem if len(fresh) == len(episodes) else f"{problem} ({left_out})")
     if len(fresh) < len(episodes):
         logger.warning(left_out)
@@ -71,29 +80,67 @@ def calibrate_source(
     device: str = "cpu",
     regimes: Sequence[set[str]] = (),
 ) -> Calibration:
+    return calibrate_with_folds(model, episodes, budget, h_size, device, regimes).calibration
+
+
+def calibrate_with_folds(
+    model: Model,
+    episodes: Sequence[Episode],
+    budget: Budget,
+    h_size: int = 0,
+    device: str = "cpu",
+    regimes: Sequence[set[str]] = (),
+) -> Calibrated:
     lengths = [episode.rows for episode in episodes]
-    engine = open_engine(model, h_size, device)
-    fit, patch_scales = fit_scales(engine, model, episodes, budget, h_size, regimes)
-    scorer = Scorer(engine, model.spaces, fit, patch_scales)
-    # The bound is no measure of strangeness: novelty lowers it.
-    channels = tuple(name for name in scorer.names if name != "kl_bound")
-    columns = [scorer.names.index(channel) for channel in channels]
-
-    def step(states: Array, steps: Steps, rows: Array) -> tuple[Array, dict[str, Array]]:
-        scored = scorer.score(states, steps, rows == 0)
-        return scored.states, {"channels": scored.scores[:, columns].astype(np.float32)}
-
-    results = run_batched(step, (_track(scorer, _steps(model, episode, h_size)) for episode in episodes))
-    values = [np.array(result["channels"]) for result in tracked(results, "calibrating", len(episodes))]
-    for episode, scores in zip(episodes, values, strict=True):
-        if not np.isfinite(scores).all():
-            raise InputError(f"{episode.name}: the model's scores are not finite")
-    pieces = (steps for episode in episodes for steps in _steps(model, episode, h_size))
-    palettes = learn_palettes(model.spaces, pieces, sum(lengths))
-    thresholds = fit_thresholds(
-        values, budget, _regime_numbers(episodes, regimes).tolist(), floors=score_floors(channels)
+    if problem := shortfall(lengths, budget):
+        raise InputError(problem)
+    known = {identity: number for number, regime in enumerate(regimes) for identity in regime}
+    numbers = [known.get(episode.identity, 0) for episode in episodes]
+    fitted = cross_fit(
+        open_engine(model, h_size, device), model.spaces, episodes, h_size, numbers, f"model {model.name}"
     )
-    return Calibration(channels, thresholds, fit, len(episodes), sum(lengths), max(lengths), palettes, patch_scales)
+    columns = [index for index, spec in enumerate(fitted.specs) if spec.may_halt]
+    if not columns:
+        raise InputError(f"model {model.name} gives no score for these episodes: choose another --arch")
+    specs, scores = [fitted.specs[column] for column in columns], [values[:, columns] for values in fitted.scores]
+
+    def rule_without_run_ups(failures: Sequence[int]) -> FittedRule:
+        kept = [before_run_up(each, model.spaces.rate) if i in failures else each for i, each in enumerate(scores)]
+        return fit_rule(scores if shortfall(list(map(len, kept)), budget) else kept, budget, specs, numbers)
+
+    failures = early_ends(episodes)
+    rule = rule_without_run_ups(failures)
+    peaks = (path.max() for path in rule.thresholds.statistics(scores[index] for index in failures))
+    clear = [index for index, peak in zip(failures, peaks, strict=True) if peak > CLEARLY * rule.thresholds.threshold]
+    thresholds, outliers = rule if clear == failures else rule_without_run_ups(clear)
+    _name("end in a failure, whose run-up sets no limit", [episodes[index].name for index in clear])
+    _name(
+        "are far from the others, and set no limit",
+        [_stretch(episodes[index], rows, scores[index]) for index, rows in outliers],
+    )
+    size = piece_rows(fitted.runs[0].steps.itemsize)
+    pieces = (run.steps[start : start + size] for run in fitted.runs for start in range(0, len(run.steps), size))
+    palettes = learn_palettes(model.spaces, pieces, sum(lengths)) if "image" in fitted.fits else {}
+    channels, identities = tuple(spec.name for spec in specs), tuple(episode.identity for episode in episodes)
+    calibration = Calibration(
+        channels, thresholds, fitted.fits, len(episodes), sum(lengths), max(lengths), palettes, identities
+    )
+    return Calibrated(calibration, fitted.folds)
+
+
+def _stretch(episode: Episode, rows: slice, scores: Array) -> str:
+    whole = rows.stop - rows.start == len(scores)
+    return (
+        episode.name
+        if whole
+        else f"{episode.name} (steps {episode.first_step + rows.start}-{episode.first_step + rows.stop - 1})"
+    )
+
+
+def _name(what: str, names: Sequence[str]) -> None:
+    if names:
+        more = f", and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+        logger.warning("these episodes %s: %s%s", what, ", ".join(map(repr, names[:_MOST_NAMED])), more)
 
 
 def require_catches(
@@ -106,61 +153,3 @@ def require_catches(
     replays = replay(replace(model, calibrations=calibrations), incidents, device=device)
     if missed := [result.episode.name for result in replays if result.halt_step is None]:
         raise InputError(f"this calibration misses {len(missed)} of {len(incidents)} incidents, first {missed[0]}")
-
-
-def _steps(model: Model, episode: Episode, h_size: int) -> Iterator[Steps]:
-    return episode.valid_steps(model.spaces, h_size, f"model {model.name}")
-
-
-def _track(scorer: Scorer, pieces: Iterator[Steps]) -> EpisodeCursor:
-    return EpisodeCursor(pieces, np.zeros(scorer.state_size, np.float32))
-
-
-def fit_scales(
-    engine: Engine,
-    model: Model,
-    episodes: Sequence[Episode],
-    budget: Budget,
-    h_size: int = 0,
-    regimes: Sequence[set[str]] = (),
-) -> tuple[FeatureFit | None, dict[str, list[float]]]:
-    """What a `Scorer` standardises features and patches by, from the rows that the threshold will not use."""
-    keys, maps, scorer = vector_keys(model.spaces), engine.layout.patch_maps, Scorer(engine, model.spaces)
-    if not keys and not maps:
-        return None, {}
-    heads = zip(episodes, reference_rows([episode.rows for episode in episodes], budget), strict=True)
-    if not (chosen := [(episode, head) for episode, head in heads if head > 1]):
-        raise InputError("the episodes are too short to calibrate on")
-
-    def step(states: Array, steps: Steps, rows: Array) -> tuple[Array, dict[str, Array]]:
-        scored = scorer.score(states, steps, rows == 0)
-        known = {} if scored.patches is None else {"patches": scored.patches.astype(np.float16)}
-        if keys:
-            previous = states[:, scorer.model_state_size :]
-            known |= {"observed": features(steps, keys), "previous": previous, "action": scored.action_code}
-        return scored.states, known | scored.predicted
-
-    most = max(2, (_MOST_PATCH_ERRORS // sum(maps.values()) if maps else _MOST_FEATURE_ROWS) // len(chosen))
-    tracks = (_track(scorer, _steps(model, episode.head(min(head, most)), h_size)) for episode, head in chosen)
-    results = list(run_batched(step, tracks))
-    patch_scales = _patch_scales(maps, [result.pop("patches") for result in results]) if maps else {}
-    if not keys:
-        return None, patch_scales
-    numbers = _regime_numbers([episode for episode, _ in chosen], regimes)
-    fit, *others = (_fit_features(list(compress(results, numbers == number))) for number in np.unique(numbers))
-    return replace(fit, others=others), patch_scales
-
-
-def _regime_numbers(episodes: Sequence[Episode], regimes: Sequence[set[str]]) -> Array:
-    numbers = {identity: number for number, regime in enumerate(regimes) for identity in regime}
-    return np.array([numbers[episode.identity] if regimes else 0 for episode in episodes])
-
-
-def _patch_scales(maps: Mapping[str, int], errors: list[Array]) -> dict[str, list[float]]:
-    parts = np.split(np.concatenate(errors, dtype=np.float32), np.cumsum(list(maps.values()))[:-1], axis=1)
-    return dict(zip(maps, map(fit_patch_scales, parts), strict=True))
-
-
-def _fit_features(results: Sequence[dict[str, Array]]) -> FeatureFit:
-    rows = {name: np.concatenate([result[name][1:] for result in results]) for name in results[0]}
-    return fit_features(rows.pop("observed"), rows.pop("previous"), rows.pop("action"), rows)

@@ -1,6 +1,5 @@
 """Working out a new model's spaces from its training episodes."""
 
-import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,55 +7,86 @@ from dataclasses import replace
 import numpy as np
 
 from offmap.errors import InputError
-from offmap.spaces import Actions, Key, Spaces, is_image
+from offmap.spaces import MOST_FEATURES, Actions, Key, Spaces
+from offmap_models.checks.sampling import sample
 from offmap_models.logs.episode import Episode, blamed
+from offmap_models.monitoring.clock import OTHER_RATE
+from offmap_models.training.image_keys import image_key
 
-logger = logging.getLogger(__name__)
-_LARGEST_SIDE = 64
-_MOST_CHANNELS = 16
-_MOST_FEATURES = 16_384
-_MOST_INFERRED_CLASSES = 256
+_FEW_CLASSES, _MOST_INFERRED_CLASSES = 20, 256
+_PERIODS = (2 * math.pi, 360.0)
+_SAMPLED_EPISODES, _SAMPLED_ROWS = 100, 100_000
 
 
 def infer_spaces(
-    episodes: Sequence[Episode], keys: Sequence[str] = (), image_size: tuple[int, int] | None = None
+    episodes: Sequence[Episode],
+    keys: Sequence[str] = (),
+    image_size: tuple[int, int] | None = None,
+    encoder: bool | None = None,
+    rate: float | None = None,
 ) -> Spaces:
-    """By default every key is used, and an image's sides are shrunk to at most 64."""
+    """By default every key is used. `encoder` is as for `image_key`, and `rate` is for logs that state none."""
     if not episodes:
         raise InputError("there are no nominal episodes to train on")
     example = episodes[0]
     with blamed(example.name):
         if missing := [name for name in keys if name not in example.keys]:
             raise InputError(f'there is no key "{missing[0]}" (there are: {", ".join(example.keys)})')
-        observations = {name: _key(example, name, image_size) for name in keys or example.keys}
-    actions = replace(_actions(episodes), names=example.action_names)
-    if example.unit_actions and actions.kind == "continuous":
-        logger.warning("Dreamer logs its actions scaled to -1..1, so this model will take them so, when live as well")
-    return Spaces(observations, actions)
+        observations = {name: _key(episodes, name, image_size, encoder) for name in keys or example.keys}
+    return Spaces(observations, replace(_actions(episodes), names=example.action_names), _rate(episodes, rate))
 
 
-def _key(episode: Episode, name: str, image_size: tuple[int, int] | None) -> Key:
-    shape, dtype = episode.columns[name]
-    if name in episode.classes:
-        return Key("discrete", (), classes=episode.classes[name])
-    if is_image(shape, dtype):
-        source = (*shape, 1) if len(shape) == 2 else shape if shape[2] <= shape[0] else (*shape[1:], shape[0])
-        if source[2] <= _MOST_CHANNELS:
-            size = image_size or (min(source[0], _LARGEST_SIDE), min(source[1], _LARGEST_SIDE))
-            return Key("image", (*size, source[2]), source if size != source[:2] else None)
-    if math.prod(shape) > _MOST_FEATURES:
+def _rate(episodes: Sequence[Episode], given: float | None) -> float | None:
+    if not (logged := [episode.rate for episode in episodes if episode.rate]):
+        return given
+    usual = float(f"{np.median(logged):.4g}")
+    if given and not 1 / OTHER_RATE <= given / usual <= OTHER_RATE:
+        raise InputError(f"--hz is {given:g}, but the logs were recorded at {usual:g} Hz: a model holds at one rate")
+    return usual
+
+
+def _key(episodes: Sequence[Episode], name: str, image_size: tuple[int, int] | None, encoder: bool | None) -> Key:
+    example = episodes[0]
+    declared, size = example.declared.get(name), math.prod(example.columns[name].shape)
+    if name in example.classes:
+        return Key("discrete", (), classes=example.classes[name])
+    if declared and declared.kind == "discrete":
+        return declared
+    if not (declared and declared.kind == "vector") and (image := image_key(episodes, name, image_size, encoder)):
+        return image
+    if size > MOST_FEATURES:
         raise InputError(
-            f'"{name}" is no image, and has more than {_MOST_FEATURES} values: leave it out with --keys, '
-            "or log single frames"
+            f'"{name}" is no image, and has more than {MOST_FEATURES} values: leave it out with --keys, '
+"or log single frames"
         )
-    return Key("vector", (math.prod(shape),), names=episode.feature_names.get(name))
+    names = example.feature_names.get(name) or (declared and declared.names)
+    return Key("vector", (size,), names=names, periods=(declared and declared.periods) or _periods(episodes, name))
+
+
+def _periods(episodes: Sequence[Episode], name: str) -> tuple[float, ...] | None:
+    """An angle wraps if it spans a full turn and no more, and its only large steps go from one end to the other."""
+    alike = [episode for episode in episodes if episode.columns.get(name) == episodes[0].columns[name]]
+    size = math.prod(episodes[0].columns[name].shape)
+    heads = sample(alike, _SAMPLED_EPISODES, min(_SAMPLED_ROWS, 50 * _SAMPLED_ROWS // size))
+    runs = [
+        np.concatenate([rows[name].reshape(-1, size) for rows in each.read([name])], dtype=float)
+        for each in heads
+        if each.rows
+    ]
+    spans = np.ptp(np.nan_to_num(np.concatenate(runs)), axis=0)
+    steps = np.abs(np.concatenate([np.diff(np.nan_to_num(run), axis=0) for run in runs]))
+    periods = np.zeros(size)
+    for period in _PERIODS:
+        wraps, between = (steps > 0.8 * period).sum(0), ((steps > 0.3 * period) & (steps <= 0.8 * period)).sum(0)
+        periods[(spans <= 1.001 * period) & (spans > 0.95 * period) & (wraps > 2 * between)] = period
+    return tuple(periods.tolist()) if periods.any() else None
 
 
 def _actions(episodes: Sequence[Episode]) -> Actions:
     """The declared space if the log keeps to it, or else the smallest that explains the log."""
     width = math.prod(episodes[0].columns["action"].shape)
     low, high = np.full(width, np.inf), np.full(width, -np.inf)
-    whole = one_hot = True
+    whole, one_hot, travel, rows_seen = True, True, np.zeros(width), 0
     for episode in episodes:
         if math.prod(episode.columns["action"].shape) != width:
             raise InputError(f"{episode.name}: its actions are not shaped like those of {episodes[0].name}")
@@ -68,6 +98,7 @@ def _actions(episodes: Sequence[Episode]) -> Actions:
                 np.minimum(low, taken.min(0, initial=np.inf)),
                 np.maximum(high, taken.max(0, initial=-np.inf)),
             )
+            travel, rows_seen = travel + np.abs(np.diff(taken, axis=0)).sum(0), rows_seen + len(taken)
             whole &= bool((taken == np.rint(taken)).all())
             one_hot &= bool(np.isin(taken, (0, 1)).all() and (taken.sum(1) == 1).all())
     if not np.isfinite(low).all():
@@ -77,9 +108,17 @@ def _actions(episodes: Sequence[Episode]) -> Actions:
         declared.kind == "discrete" or (declared.bounded and declared.contains(np.stack([low, high])).all())
     ):
         return declared
-    integers = episodes[0].columns["action"].dtype.kind != "f"
     if not declared and one_hot and width > 1:
         return Actions("discrete", (0.0,), (width - 1.0,))
-    if not declared and whole and (integers or low.min() >= 0) and (high - low).max() < _MOST_INFERRED_CLASSES:
+    # Servo ticks and percentages are whole numbers too. Classes are few, start near 0 and come in no order.
+    integers, classes = episodes[0].columns["action"].dtype.kind != "f", high - np.minimum(low, 0)
+    smooth = (classes > _FEW_CLASSES).any() and travel.sum() < 0.1 * rows_seen * (high - low).sum()
+    if (
+        not declared
+        and whole
+        and (integers or low.min() >= 0)
+        and classes.max() < _MOST_INFERRED_CLASSES
+        and not smooth
+    ):
         return Actions("discrete", tuple(np.minimum(low, 0).tolist()), tuple(high.tolist()))
     return Actions("continuous", tuple(low.tolist()), tuple(high.tolist()), bounded=False)

@@ -11,30 +11,14 @@ import numpy as np
 from offmap.errors import InputError
 from offmap.spaces import Spaces
 from offmap_models.common.progress import tracked
-from offmap_models.detection.budget import Budget
-from offmap_models.detection.thresholds import episodes_needed, shortfall
 from offmap_models.logs.episode import Episode
+from offmap_models.scores.joints.fitting import drivers_of
+from offmap_models.storage.calibration_file import Calibration
 from offmap_models.storage.model_folder import Model
 from offmap_models.training.fitting import CHECKPOINT
 
 logger = logging.getLogger(__name__)
-
-
-def hold_out(episodes: Sequence[Episode], budget: Budget, seed: int = 0) -> tuple[list[Episode], list[Episode]]:
-    """Training and calibration episodes: a quarter is held out, or as much as the budget needs and can have."""
-    count = len(episodes) // 4
-    if budget.false_halt_rate and count < (needed := episodes_needed(budget.false_halt_rate)) <= 0.9 * len(episodes):
-        count = needed
-    held = set(np.random.default_rng(seed).permutation(len(episodes))[:count].tolist())
-    return (
-        [episode for index, episode in enumerate(episodes) if index not in held],
-        [episode for index, episode in enumerate(episodes) if index in held],
-    )
-
-
-def why_uncalibrated(total: int, held_out: Sequence[Episode], budget: Budget) -> str | None:
-    problem = shortfall([episode.rows for episode in held_out], budget)
-    return problem and f"only {len(held_out)} of the {total} episodes can be held out for calibration, and {problem}"
+_MARKER = ".made-by-offmap"
 
 
 def check_readable(episodes: Sequence[Episode], spaces: Spaces) -> None:
@@ -50,15 +34,22 @@ def weights_kept(model: Model, out: Path) -> Iterator[None]:
     try:
         yield
     except InputError as error:
+        if not model.trained_on():
+            raise
         model.save(out, {})
         raise InputError(f"{error}; {out} holds the weights, uncalibrated") from error
 
 
 @contextmanager
-def workshop(out: Path) -> Iterator[Path]:
+def scratch_folder(out: Path) -> Iterator[Path]:
     """A folder beside `out` for the checkpoint. It outlives a run only if there is something to resume."""
     folder = out.resolve().with_name(out.resolve().name + ".training")
+    names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+    # Only a folder that offmap made may be deleted.
+    if (names and _MARKER not in names and not names <= {CHECKPOINT}) or folder.is_symlink() or folder.is_file():
+        raise InputError(f"{folder} exists and is not offmap's, but training needs that name: choose another --out")
     folder.mkdir(parents=True, exist_ok=True)
+    (folder / _MARKER).touch()
     try:
         yield folder
     except KeyboardInterrupt:
@@ -68,3 +59,13 @@ def workshop(out: Path) -> Iterator[Path]:
     finally:
         if not (folder / CHECKPOINT).exists() or (out.is_dir() and any(out.iterdir())):
             shutil.rmtree(folder)
+
+
+def fit_lines(calibration: Calibration) -> Iterator[str]:
+    """What was learned about the commands, since that decides which faults can be seen."""
+    if "joints" not in calibration.fits:
+        return
+    drivers = drivers_of(calibration.fits["joints"])
+    yield f"{np.sum(drivers.index >= 0)} of {len(drivers.index)} features follow a command"
+    if drivers.copied.any():
+        yield f"{drivers.copied.sum()} of {len(drivers.copied)} actions are copies of readings, so they are not used"

@@ -24,6 +24,8 @@ class Preset:
     weight_decay: float = 1e-6
     soap: bool = False
     """Whether the optimiser is SOAP, not AdamW."""
+    learns: bool = True
+    """Whether the model is fitted to episodes. If not, all of them are free for the calibration."""
 
 
 class Training(Protocol):

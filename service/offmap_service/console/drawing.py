@@ -49,7 +49,7 @@ def draw(scene: Scene, first_step: int) -> dict[str, Any]:
                 "observed": feature.observed.tolist(),
                 "predicted": feature.predicted.tolist(),
                 "stuck": feature.stuck,
-                "deviation": feature.deviation if detector.scorer.feature_scales else None,
+                "deviation": feature.deviation if detector.calibrated else None,
             }
             for feature in features[:_FEATURES_SHOWN]
         ],

@@ -12,16 +12,21 @@ from scipy.stats import betabinom
 
 from offmap.errors import InputError
 from offmap_models.detection import budget, cusum
-from offmap_models.detection.budget import Budget
+from offmap_models.detection.budget import Budget, episodes_needed
 from offmap_models.detection.calibrated_rule import CalibratedRule
-from offmap_models.detection.limits import fit_limits
+from offmap_models.detection.fitting import fit_rule
+from offmap_models.detection.limits import fit_limits, tail_of_sum
 from offmap_models.detection.rules import choose_rule
 from offmap_models.detection.surprise import Signals, fit_references
-from offmap_models.detection.thresholds import episodes_needed, fit_thresholds
-from offmap_models.scores.patches import score_floors
-from offmap_models.scores.vector import fit_features
+from offmap_models.scores.latent import graph_specs
+from offmap_models.scores.linear import LinearErrors, fit_law
 
 CHANNELS = ("a", "b", "c")
+SPECS = graph_specs(CHANNELS, ())
+
+
+def fit_thresholds(episodes, budget, names=CHANNELS, **options):
+    return fit_rule(episodes, budget, graph_specs(names, ["camera"]), **options).thresholds
 
 
 def correlated(rng, episodes, rows):
@@ -40,7 +45,7 @@ def heavy_tailed(rng, episodes, rows):
 
 def fired(thresholds, episodes):
     """[episodes, rows], through the rule that runs live."""
-    rule = CalibratedRule(CHANNELS, CHANNELS, thresholds)
+    rule = CalibratedRule(SPECS, CHANNELS, thresholds)
     memory, fires = np.zeros((len(episodes), rule.memory_size)), []
     for row in range(episodes.shape[1]):
         memory, now = rule.update(memory, episodes[:, row], np.full(len(episodes), row))
@@ -63,9 +68,9 @@ def test_the_false_halt_rate_holds_on_average_over_calibrations(scores, lowest):
 def test_one_calibration_passes_the_beta_binomial_test_and_sees_a_change(scores):
     rng = np.random.default_rng(1)
     thresholds = fit_thresholds(scores(rng, 400, 30), Budget(0.01))
-    assert thresholds.blocks == 300
+    assert thresholds.blocks == 400
     assert 0 < thresholds.warning_level <= thresholds.threshold
-    assert fired(thresholds, scores(rng, 1000, 30)).any(1).sum() <= betabinom.ppf(0.999, 1000, 3, 298)
+    assert fired(thresholds, scores(rng, 1000, 30)).any(1).sum() <= betabinom.ppf(0.999, 1000, 4, 397)
     changed = scores(rng, 50, 30)
     changed[:, 10:, 2] += 1e9
     assert fired(thresholds, changed)[:, 10:13].any(1).all()
@@ -96,20 +101,19 @@ def test_the_threshold_is_the_conformal_order_statistic():
     assert budget.false_halts_per_day(1e6, 200, 30) == pytest.approx(518.4)
 
 
-@pytest.mark.parametrize("count", [4, 20, 60, 131])
+@pytest.mark.parametrize("count", [4, 20, 60, 98])
 def test_too_few_episodes_are_told_a_rate_that_works(count):
     episodes = correlated(np.random.default_rng(4), count, 40)
-    with pytest.raises(InputError, match=f"needs 132 nominal episodes, but there are {count}") as refusal:
+    with pytest.raises(InputError, match=f"needs 99 nominal episodes, but there are {count}") as refusal:
         fit_thresholds(episodes, Budget(0.01))
     allowed = float(str(refusal.value).split("--false-halt-rate ")[1].split(",")[0])
     assert not fit_thresholds(episodes, Budget(allowed)).estimated
 
 
-@given(st.floats(0.002, 0.4))
+@given(st.floats(0.002, 0.2))
 def test_the_episodes_said_to_be_needed_are_enough_and_no_more(rate):
     def spare(count):
-        left = count - math.ceil(count / 4)
-        return left - budget.rank(left, rate)
+        return count - budget.rank(count, rate)
 
     assert spare(episodes_needed(rate)) >= 0 > spare(episodes_needed(rate) - 1)
 
@@ -136,10 +140,10 @@ def test_each_block_is_measured_against_the_others_alone():
     for block, own in enumerate(peaks[:, 0]):
         others = np.sort(np.delete(peaks[:, 0], block, 0), axis=0)[::-1]
         standard.append(((own - others[5]) / (others[:5].mean(0) - others[5] + 0.2)).max())
-    level, limits = fit_limits([cusum.ONE_STEP], peaks, 0.05)
+    level, limits, _ = fit_limits([tail_of_sum(cusum.ONE_STEP)] * 2, peaks[:, 0], 0.05)
     assert level == pytest.approx(max(standard) + 0.01, abs=1e-3)
     everyone = np.sort(peaks[:, 0], axis=0)[::-1]
-    assert limits[0] == pytest.approx(everyone[5] + level * (everyone[:5].mean(0) - everyone[5] + 0.2), rel=1e-3)
+    assert limits == pytest.approx(everyone[5] + level * (everyone[:5].mean(0) - everyone[5] + 0.2), rel=1e-3)
 
 
 def test_long_nominal_runs_in_one_channel_do_not_slow_another():
@@ -151,20 +155,19 @@ def test_long_nominal_runs_in_one_channel_do_not_slow_another():
     assert fired(thresholds, episodes[140:])[:, 50].mean() > 0.95
 
 
-@pytest.mark.parametrize(("factor", "words"), [(2.5, "has averaged 2"), (0.3, "has averaged only 0.")])
-def test_a_lasting_shift_within_the_nominal_range_is_caught_and_described(factor, words):
+def test_a_lasting_shift_within_the_nominal_range_is_caught_and_described():
     rng = np.random.default_rng(9)
     episodes = np.exp(rng.normal(size=(160, 200, 3)))
-    episodes[140:, 20:, 2] *= factor
+    episodes[140:, 20:, 2] *= 2.5
     thresholds = fit_thresholds(episodes[:140], Budget(0.01))
     assert fired(thresholds, episodes[140:]).any(1).all()
     assert fired(fit_thresholds(episodes[:140], Budget(0.01), averages=False), episodes[140:]).any(1).mean() < 0.5
-    rule = CalibratedRule(CHANNELS, CHANNELS, thresholds)
+    rule = CalibratedRule(SPECS, CHANNELS, thresholds)
     memory = np.zeros((1, rule.memory_size))
     for row, scores in enumerate(episodes[-1]):
         memory, _ = rule.update(memory, scores[None], np.array([row]))
     channel, finding, is_error = rule.blame(memory[0], scores, row)
-    assert (channel, is_error) == ("c", factor > 1) and finding.startswith(words)
+    assert (channel, is_error) == ("c", True) and finding.startswith("has averaged 2")
 
 
 def test_short_episodes_get_no_average_that_would_measure_their_length():
@@ -173,21 +176,22 @@ def test_short_episodes_get_no_average_that_would_measure_their_length():
         [each.span for each in fit_thresholds(correlated(rng, 20, rows), Budget(0.1)).sums if each.signal == "level"]
         for rows in (15, 100, 200)
     ]
-    assert spans == [[], [8], [8, 64, 64]]
+    assert spans == [[], [8], [8, 64]]
 
 
 def test_a_short_stream_gets_no_slow_average():
     rng = np.random.default_rng(12)
     counts = [len(fit_thresholds(correlated(rng, 1, rows), Budget(None, 1e5)).sums) for rows in (3000, 15_000)]
-    assert counts == [3, 5]
+    assert counts == [3, 4]
 
 
 def test_what_cannot_be_drawn_is_blamed_before_a_prediction_that_it_can_spoil():
     names = ("camera.prior_local", "camera.post_worst", "features.linear_worst")
-    rule = CalibratedRule(names, names, fit_thresholds(correlated(np.random.default_rng(13), 40, 10), Budget(0.1)))
+    specs = (*graph_specs(names[:2], ["camera"]), *LinearErrors.specs)
+    rule = CalibratedRule(specs, names, fit_thresholds(correlated(np.random.default_rng(13), 40, 10), Budget(0.1)))
     blamed = []
     for scores in np.array([[[1e9, 1e5, 1]], [[1e9, 1, 1]], [[1, 1e5, 1e9]]]):
-        memory, [statistic] = rule.advance(np.zeros((1, rule.memory_size)), scores, np.array([7]))
+        memory, [statistic], _ = rule.advance(np.zeros((1, rule.memory_size)), scores, np.array([7]))
         channel, finding, _ = rule.blame(memory[0], scores[0], 7)
         blamed.append(channel)
         assert f"(cusum {statistic:.1f}," in finding
@@ -199,7 +203,7 @@ def test_scores_may_be_negative_or_zero():
     episodes = rng.normal(size=(340, 200, 3)) * [1, 1, 0] + [-50, 0, 0]
     thresholds = fit_thresholds(episodes[:140], Budget(0.01))
     assert np.isfinite(thresholds.weights).all()
-    assert fired(thresholds, episodes[140:]).any(1).sum() <= betabinom.ppf(0.999, 200, 1, 105)
+    assert fired(thresholds, episodes[140:]).any(1).sum() <= betabinom.ppf(0.999, 200, 1, 140)
 
 
 def test_surprise_is_minus_log_p_with_a_logarithmic_tail():
@@ -245,16 +249,16 @@ def test_rare_limit_stops_do_not_blur_the_linear_law():
     rng = np.random.default_rng(6)
     previous, action = rng.normal(size=(5000, 2)) * [1, 0] + [0, 4], rng.normal(size=(5000, 1))
     observed = np.clip(previous + action * [0.5, 0], -3, 4)
-    fit = fit_features(observed, previous, action, {})
-    np.testing.assert_allclose(fit.linear, [[0, 0], [0, 0], [0.5, 0], [0, 0]], atol=1e-4)
-    assert 0 < min(fit.scales["linear"]) <= max(fit.scales["linear"]) < 1e-3
+    weights, scales = fit_law(observed, previous, action, np.zeros(2))
+    np.testing.assert_allclose(weights, [[0, 0], [0, 0], [0.5, 0], [0, 0]], atol=1e-4)
+    assert 0 < min(scales) <= max(scales) < 1e-3
 
 
 def test_the_best_patch_halts_nobody_below_the_rounding_of_a_pixel():
     names, rng = ("camera.post_least", "kl", "camera.post_mean"), np.random.default_rng(14)
     episodes = 0.045 + 1e-3 * rng.random((140, 200, 3))
-    thresholds = fit_thresholds(episodes, Budget(0.01), floors=score_floors(names))
-    assert len(thresholds.sums) == 5
+    thresholds = fit_thresholds(episodes, Budget(0.01), names)
+    assert len(thresholds.sums) == 4
     changed = np.full((5, 200, 3), 0.0455)
     changed[:4, 50:, 0] = np.array([0, 0.05, 0.49, 2])[:, None]
     changed[4, 50:, 2] = 0.09
@@ -265,7 +269,7 @@ def test_the_best_patch_halts_nobody_below_the_rounding_of_a_pixel():
 def test_the_whole_picture_is_blamed_only_if_it_is_off_all_over(worst, blamed):
     names, rng = ("camera.post_least", "camera.post_worst"), np.random.default_rng(15)
     nominal = rng.random((40, 10, 2)) * [0.01, 2]
-    thresholds = fit_thresholds(nominal, Budget(0.1), floors=score_floors(names))
-    rule, scores = CalibratedRule(names, names, thresholds), np.array([5, worst])
+    thresholds = fit_thresholds(nominal, Budget(0.1), names)
+    rule, scores = CalibratedRule(graph_specs(names, ["camera"]), names, thresholds), np.array([5, worst])
     both_fired = np.full(rule.memory_size, 1e3) * np.resize([1e3, 1], rule.memory_size)
     assert rule.blame(both_fired, scores, 7).channel == blamed

@@ -15,7 +15,6 @@ import torch
 from torch import nn
 
 from offmap.spaces import Array, Spaces, Steps
-from offmap_models.detection.budget import Budget
 from offmap_models.engines.eager import EagerEngine, torch_device
 from offmap_models.engines.export import export
 from offmap_models.engines.onnx import OnnxEngine
@@ -35,7 +34,7 @@ from offmap_models.monitoring.episode_batches import BATCH_EPISODES, EpisodeCurs
 from offmap_models.scores.graph import ScoringGraph
 from offmap_models.scores.scorer import Scorer
 from offmap_models.storage.model_folder import Model
-from offmap_models.training.calibration import fit_scales
+from offmap_models.training.cross_fitting import cross_fit
 from offmap_models.training.effort import Effort
 from offmap_models.training.fitting import TRAINING_LOG, train
 from offmap_models.training.spaces import infer_spaces
@@ -69,15 +68,19 @@ def measure(job: Job) -> None:
     training, device = find_episodes([job.episodes / TRAINING]), torch_device(job.device)
     model = open_model(job.model) if job.model else _trained(job, training)
     world, engine = model.load(), open_engine(model, 0)
-    scales = fit_scales(engine, model, groups[CALIBRATION], Budget(job.rate))
+    fitted = cross_fit(engine, model.spaces, groups[CALIBRATION])
     graph = ScoringGraph(Probed(world) if isinstance(world, LatentModel) else world, 0)
     fused = device.type == "cpu" and isinstance(world, RSSM)
-    scorer = Scorer(OnnxEngine(export(graph)) if fused else EagerEngine(graph, device), model.spaces, *scales)
+    scorer = Scorer(OnnxEngine(export(graph)) if fused else EagerEngine(graph, device), model.spaces, fitted.fits)
     episodes = [episode for group in groups.values() for episode in group]
     steps = [_steps(episode, model.spaces) for episode in episodes]
     columns = [_run(scorer, steps, _GPU_BATCH if device.type == "cuda" else BATCH_EPISODES)]
+    # The limits must come from scores that were not fitted on the same episodes.
+    places = [scorer.names.index(spec.name) for spec in fitted.specs]
+    for values, unfitted in zip(columns[0], fitted.scores, strict=False):
+        values[:, places] = unfitted
     timed = [each[:_TIMED_ROWS] for each in steps[:_TIMED_EPISODES]]
-    served = Scorer(engine, model.spaces, *scales)
+    served = Scorer(engine, model.spaces, fitted.fits)
     names, microseconds = (
         list(scorer.names),
         {"model": _microseconds(partial(_run, served, timed, BATCH_EPISODES), timed)},
@@ -144,7 +147,7 @@ def _head(episodes: list[Episode], spaces: Spaces, values: float) -> Iterator[St
 
 def _run(scorer: Scorer, episodes: Iterable[Steps], batch: int) -> list[Array]:
     def step(states: Array, steps: Steps, rows: Array) -> tuple[Array, dict[str, Array]]:
-        scored = scorer.score(states, steps, rows == 0)
+        scored = scorer.score(states, steps, rows)
         return scored.states, {"scores": scored.scores.astype(np.float32)}
 
     cursors = (EpisodeCursor(iter([steps]), np.zeros(scorer.state_size, np.float32)) for steps in episodes)

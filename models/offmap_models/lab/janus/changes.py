@@ -7,7 +7,7 @@ import torch
 
 from offmap.spaces import Actions, Array, Key, Spaces
 from offmap_models.detection.budget import DEFAULT_RATE, Budget
-from offmap_models.detection.thresholds import fit_thresholds
+from offmap_models.detection.fitting import fit_rule
 from offmap_models.engines.eager import EagerEngine
 from offmap_models.lab.janus.agents import draw_uniforms, walk
 from offmap_models.lab.janus.grid import ACTIONS, MAX_STEPS, START, STATES
@@ -65,11 +65,11 @@ def _scores(scorer: Scorer, policy: Array, slip: Array, uniforms: Array) -> list
     )
     for row, (running, actions, observations) in enumerate(rows):
         steps = SPACES.pack_rows({"state": observations}, actions, first=False)
-        scored = scorer.score(states[running], steps, np.full(len(running), row == 0))
+        scored = scorer.score(states[running], steps, np.full(len(running), row))
         states[running], scores[running, row], lengths[running] = scored.states, scored.scores, row + 1
     return [episode[:length] for episode, length in zip(scores, lengths, strict=True)]
 
 
 def _halted(calibration: list[Array], episodes: list[Array]) -> Array:
-    rule = fit_thresholds(calibration, Budget(DEFAULT_RATE))
+    rule = fit_rule(calibration, Budget(DEFAULT_RATE)).thresholds
     return np.array([path.max() for path in rule.statistics(episodes)]) > rule.threshold

@@ -1,0 +1,155 @@
+"""Fitting the halting rule to the scores of nominal episodes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from offmap.errors import InputError
+from offmap.spaces import Array
+from offmap_models.detection.budget import Budget, shortfall, threshold
+from offmap_models.detection.cusum import CUSUM, ONE_STEP, Sum, average
+from offmap_models.detection.limits import Tail, fit_limits, tail_of_score, tail_of_sum
+from offmap_models.detection.outliers import outliers
+from offmap_models.detection.spec import ScoreSpec
+from offmap_models.detection.surprise import Reference, Signals, fit_references
+from offmap_models.detection.thresholds import Thresholds, statistic_paths
+
+_LONGEST_BLOCK = 200
+_FEWEST_OWN_BLOCKS = 12
+_WARNING_FACTOR = 10
+_REFERENCE_FOLDS = 4
+_AVERAGES = (average(8), average(64))
+# An average that the usual episode ends too soon to fill would mostly measure an episode's length.
+_SPANS_AN_EPISODE = 3
+# A stream's blocks are not independent, and a short one shows too little of how far a slow average wanders.
+_SPANS_A_STREAM = 200
+# A stream is searched for outliers in stretches of this many blocks.
+_BLOCKS_A_STRETCH = 5
+
+
+class _Block(NamedTuple):
+    episode: int
+    rows: slice
+
+
+class FittedRule(NamedTuple):
+    """`outliers` names the episode and the rows of each stretch that was kept from setting the limits."""
+
+    thresholds: Thresholds
+    outliers: list[tuple[int, slice]]
+
+
+def fit_rule(
+    episodes: Sequence[Array],
+    budget: Budget,
+    specs: Sequence[ScoreSpec] | None = None,
+    regimes: Sequence[int] | None = None,
+    averages: bool = True,
+) -> FittedRule:
+    """From each episode's channels, [rows, channels], which are all summed unless their `specs` say otherwise.
+
+    With each episode's number in `regimes`, the budget holds in every regime, and not only on average over them.
+    """
+    lengths = [len(values) for values in episodes]
+    if problem := shortfall(lengths, budget):
+        raise InputError(problem)
+    specs = specs or [ScoreSpec(str(index), summed=True) for index in range(episodes[0].shape[1])]
+    channels = _Channels(episodes, specs, _choose_sums(lengths, budget, averages))
+    blocks, regimes = _blocks(lengths, budget), regimes or [0] * len(episodes)
+    groups = defaultdict[int, list[int]](list)
+    for index, block in enumerate(blocks):
+        groups[regimes[block.episode]].append(index)
+    peaks = channels.peaks(blocks, set())
+    stretches = [found for own in groups.values() for found in _outlying(channels.tails, blocks, own, peaks)]
+    if bad := {index for stretch in stretches for index in stretch}:
+        peaks = channels.peaks(blocks, bad)
+        # An outlier still counts as an episode, so the budget stays backed. Usual peaks replace its own.
+        peaks[list(bad)] = np.median(peaks, axis=0)
+    block_rows = sum(lengths) / len(blocks)
+    rate = budget.rate_per_block(block_rows)
+    fits = [
+        fit_limits(channels.tails, peaks[own] if len(own) >= _FEWEST_OWN_BLOCKS else peaks, rate)
+        for own in groups.values()
+    ]
+    level = max(fit.threshold for fit in fits)
+    limits = np.max([channels.least_limits, *(fit.values for fit in fits)], axis=0)
+    weights, summed = level / limits, len(channels.sums) * len(channels.summed)
+    warning_level = threshold((peaks * weights).max(1), max(rate, min(0.5, _WARNING_FACTOR * rate)))
+    thresholds = Thresholds(
+        references=channels.references([block for index, block in enumerate(blocks) if index not in bad]),
+        sums=channels.sums,
+        weights=weights[:summed].reshape(len(channels.sums), len(channels.summed)).tolist(),
+        threshold=level,
+        warning_level=min(warning_level, level),
+        budget=budget,
+        blocks=len(blocks),
+        block_rows=block_rows,
+        plain=channels.plain,
+        plain_weights=weights[summed:].tolist(),
+        longest_episode=max(lengths) if budget.false_halt_rate else None,
+        growth=(np.max([fit.slopes for fit in fits], axis=0) / limits).tolist() if budget.false_halt_rate else [],
+    )
+    ends = ((blocks[stretch[0]], blocks[stretch[-1]]) for stretch in stretches)
+    return FittedRule(thresholds, [(first.episode, slice(first.rows.start, last.rows.stop)) for first, last in ends])
+
+
+class _Channels:
+    def __init__(self, episodes: Sequence[Array], specs: Sequence[ScoreSpec], sums: list[Sum]) -> None:
+        self.sums, self._episodes = sums, episodes
+        self.summed = [index for index, spec in enumerate(specs) if spec.summed]
+        self.plain = [index for index, spec in enumerate(specs) if not spec.summed]
+        self.tails = [tail_of_sum(kind) for kind in sums for _ in self.summed]
+        self.least_limits = np.array([0.0] * len(self.tails) + [specs[index].floor for index in self.plain])
+        self.tails += [tail_of_score(specs[index]) for index in self.plain]
+        self._floors = np.array([specs[index].floor for index in self.summed])
+
+    def references(self, blocks: Sequence[_Block]) -> list[Reference]:
+        values = np.concatenate([self._episodes[episode][rows][:, self.summed] for episode, rows in blocks])
+        return fit_references(values, np.concatenate([np.r_[rows] for _, rows in blocks]), self._floors)
+
+    def peaks(self, blocks: Sequence[_Block], left_out: set[int]) -> Array:
+        """[blocks, statistics]. Each block's signals come from references that were fitted on other blocks."""
+        kept = [(index % _REFERENCE_FOLDS, block) for index, block in enumerate(blocks) if index not in left_out]
+        scales = [Signals(self.references([b for own, b in kept if own != fold])) for fold in range(_REFERENCE_FOLDS)]
+        by_episode = defaultdict[int, list[int]](list)
+        for index, block in enumerate(blocks):
+            by_episode[block.episode].append(index)
+        peaks = []
+        for episode, indices in by_episode.items():
+            values, parts = self._episodes[episode], [blocks[index].rows for index in indices]
+            signals = [
+                scales[index % _REFERENCE_FOLDS](values[rows][:, self.summed], np.r_[rows]) * (index not in left_out)
+                for index, rows in zip(indices, parts, strict=True)
+            ]
+            run = statistic_paths(self.sums, np.concatenate(signals), values[:, self.plain])
+            peaks += [run[rows].max(0, initial=0) for rows in parts]
+        return np.array(peaks)
+
+
+def _choose_sums(lengths: Sequence[int], budget: Budget, averages: bool) -> list[Sum]:
+    longest_span = np.median(lengths) / _SPANS_AN_EPISODE if averages else 0
+    longest_span = min(longest_span, sum(lengths) / _SPANS_A_STREAM if budget.steps_between_false_halts else math.inf)
+    return [ONE_STEP, CUSUM, *(each for each in _AVERAGES if each.span <= longest_span)]
+
+
+def _blocks(lengths: Sequence[int], budget: Budget) -> list[_Block]:
+    """Whole episodes for a budget in episodes. For one in steps, pieces across which the sums run on."""
+    longest = max(lengths)
+    if budget.steps_between_false_halts:
+        longest = max(1, int(min(_LONGEST_BLOCK, sum(lengths) / 100, budget.steps_between_false_halts / 10)))
+    edges = (np.linspace(0, length, -(-length // longest) + 1).astype(int).tolist() for length in lengths)
+    return [_Block(episode, slice(*pair)) for episode, own in enumerate(edges) for pair in pairwise(own)]
+
+
+def _outlying(tails: Sequence[Tail], blocks: Sequence[_Block], indices: list[int], peaks: Array) -> list[list[int]]:
+    """Runs of blocks, each within one episode, that are not nominal."""
+    stretches: list[list[int]] = []
+    for index in indices:
+        if not blocks[index].rows.start or len(stretches[-1]) == _BLOCKS_A_STRETCH:
+            stretches.append([])
+        stretches[-1].append(index)
+    return [stretches[found] for found in outliers(tails, np.array([peaks[stretch].max(0) for stretch in stretches]))]

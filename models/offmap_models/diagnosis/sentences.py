@@ -1,0 +1,114 @@
+"""The words for each kind of finding. Halts, replay and the console all use these."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from offmap.protocol.finding import Finding
+
+
+class _Words(NamedTuple):
+    """`what` happened, with the fields of `_fields` in braces, and what to `check` next."""
+
+    what: str
+    check: str
+
+
+_SCENE = "Look at that place in the picture, then at the workspace."
+_CAMERA = "Check that camera, its lens, its mount and its cable."
+_LIGHT = "Check the lights and the camera's exposure."
+_WORDS = {
+    "stuck": _Words(
+        "{feature} has read exactly {observed} for {duration}, though it should have moved to {expected}",
+        "A reading that repeats exactly points to the encoder, its cable or its driver.",
+    ),
+    "unanswered": _Words(
+        "{feature} has not moved for {duration}, though it was commanded {difference} further",
+        "Look for something that blocks the joint, then check its brake and drive.",
+    ),
+    "jump": _Words(
+        "{feature} jumped to {observed}, where {expected} was expected",
+        "Look for a collision, or a slipped belt or encoder.",
+    ),
+    "shaking": _Words(
+        "{feature} has been moving far less smoothly than usual for about {duration}",
+        "Look for a loose part, a noisy sensor or changed gains.",
+    ),
+    "bias": _Words(
+        "{feature} has been {difference} too {direction} for {duration}: it reads {observed}, not {expected}",
+        "Look for an added load, a weak drive or a drifting sensor.",
+    ),
+    "lag": _Words(
+        "{feature} has been falling behind for {duration}: it is {observed}, where {expected} was expected",
+        "Look for friction, a weak drive or a delay on its bus.",
+    ),
+    "repeats": _Words(
+        "{feature} is stuck at {observed}, where {expected} was expected", "Check that sensor and its driver."
+    ),
+    "unexpected": _Words(
+        "{feature} is {observed}, where {expected} was expected", "Check that sensor, and what moves it."
+    ),
+    "gap": _Words(
+        "there is a gap in the steps: {observed} s passed between two of them, where {expected} s is usual",
+        "Look for dropped messages, an overloaded computer or a clock that was set.",
+    ),
+    "rate": _Words(
+        "steps arrive at {observed_rate} Hz, but the model was trained at {expected_rate} Hz",
+        "Run the loop at the model's rate, give `time` in seconds, or train at this rate.",
+    ),
+    "calm": _Words(
+        "the world has become easier to predict than usual",
+        "Look for something that is gone, or a sensor that has stopped.",
+    ),
+    "surprise": _Words("the model did not expect this step", "Compare the last steps with what the model expected."),
+    "noisy": _Words('"{key}" differs a little everywhere, as with noise or other lighting', _CAMERA),
+    "changed": _Words('"{key}" differs from what was expected at {pixel}', _SCENE),
+    "camera_frozen": _Words(
+        '"{key}" has shown the same picture for {observed} s, though the robot moved',
+        "Check that camera's driver and cable.",
+    ),
+    "camera_dark": _Words('"{key}" has gone dark: its brightness is {observed}, where {expected} is usual', _LIGHT),
+    "camera_bright": _Words('"{key}" is washed out: its brightness is {observed}, where {expected} is usual', _LIGHT),
+    "camera_covered": _Words('"{key}" is covered around {pixel}', "Look for something on or in front of the lens."),
+    "camera_blurred": _Words(
+        '"{key}" is out of focus: it is {observed_share} as sharp as usual', "Clean the lens, and check its focus."
+    ),
+    "camera_moved": _Words('"{key}" has moved: its whole picture has shifted', "Check that camera's mount."),
+    "camera_lagging": _Words(
+        '"{key}" is about {observed} s behind the joints', "Check that camera's driver, buffers and link."
+    ),
+    "sudden_change": _Words('something appeared or vanished in "{key}" at {pixel}', _SCENE),
+    "unfamiliar_object": _Words('"{key}" shows something at {pixel} that no nominal episode showed', _SCENE),
+    "unexpected_scene": _Words('"{key}" at {pixel} is not as the robot\'s pose and motion predict', _SCENE),
+}
+_OTHER = _Words("{subject} is not as expected ({kind})", "Compare the last steps with what the model expected.")
+
+
+def sentence(finding: Finding, step: int, rate: float | None) -> str:
+    """For a finding that was made at `step`, by a model with that `rate`."""
+    return _WORDS.get(finding.kind, _OTHER).what.format_map(defaultdict(lambda: "?", _fields(finding, step, rate)))
+
+
+def advice(finding: Finding) -> str:
+    """What to check next."""
+    return _WORDS.get(finding.kind, _OTHER).check
+
+
+def _fields(finding: Finding, step: int, rate: float | None) -> dict[str, str]:
+    steps = step + 1 - (step if finding.first_step is None else finding.first_step)
+    fields = {
+        "kind": finding.kind,
+        "key": finding.key or "",
+        "feature": finding.feature or "",
+        "subject": finding.feature or finding.key or "the step",
+        "duration": f"{steps / rate:.2g} s" if rate else f"{steps} step{'s' * (steps != 1)}",
+    }
+    if finding.pixel:
+        fields["pixel"] = "x={}, y={}".format(*finding.pixel)
+    for name, value in {"observed": finding.observed, "expected": finding.expected}.items():
+        if value is not None:
+            rate_text = f"{1 / value:.3g}" if value > 0 else "no steady number of"
+            fields |= {name: f"{value:.4g}", f"{name}_share": f"{value:.0%}", f"{name}_rate": rate_text}
+    if finding.observed is not None and finding.expected is not None:
+        difference = finding.observed - finding.expected
+        fields |= {"difference": f"{abs(difference):.3g}", "direction": "high" if difference > 0 else "low"}
+    return fields

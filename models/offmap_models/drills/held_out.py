@@ -1,0 +1,69 @@
+"""Finding nominal episodes on which a model can be tried fairly."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from offmap.errors import InputError
+from offmap_models.checks.sampling import sample
+from offmap_models.detection.budget import FEWEST_EPISODES
+from offmap_models.drills.log_drill import Drill, HeldOut, drill, smallest_offsets
+from offmap_models.drills.staging import Stage, known_faults
+from offmap_models.engines.selection import open_engine
+from offmap_models.logs.episode import Episode
+from offmap_models.monitoring.detector import Detector
+from offmap_models.storage.model_folder import Model
+from offmap_models.training.cross_fitting import Fold, cross_fit
+from offmap_models.training.splitting import between_gaps, unseen
+
+_MOST_EPISODES, _MOST_BYTES = 200, 1 << 30
+# A long log is cut into stretches, so that each can take a fault.
+_LONGEST_STRETCH = 3000
+
+
+def find_held_out(model: Model, episodes: Sequence[Episode], device: str = "cpu") -> tuple[list[HeldOut], str | None]:
+    """The episodes that the model has not seen. If it has seen all, each is tried with sources that are fitted
+    again without it. Also a note on what was left out or refitted.
+    """
+    if "model" not in model.calibrations:
+        raise InputError(f"model {model.name} is not calibrated: run `offmap calibrate` first")
+    untrained, fitted_on = unseen(episodes, model.trained_on()), set(model.calibrations["model"].fitted_on)
+    if fresh := [episode for episode in untrained if episode.identity not in fitted_on]:
+        note = f"left out {len(episodes) - len(fresh)} episodes that the model was fitted on"
+        chosen = sample(fresh, _MOST_EPISODES, _MOST_BYTES // model.spaces.dtype().itemsize)
+        parts = (each for episode in chosen for each in between_gaps(episode, model.spaces.rate))
+        steps = [np.concatenate(list(each.valid_steps(model.spaces, 0, f"model {model.name}"))) for each in parts]
+        return [HeldOut(Detector(model, device=device), _stretches(steps))], note if len(fresh) < len(
+            episodes
+        ) else None
+    if not untrained or (len(untrained) < FEWEST_EPISODES and len(untrained) < len(fitted_on)):
+        raise InputError(f"model {model.name} was fitted on all of these episodes: give others")
+    folds = cross_fit(open_engine(model, 0, device), model.spaces, untrained, taker=f"model {model.name}").folds
+    note = "the model was calibrated on these episodes, so each is tried with scores that were fitted on the others"
+    return of_folds(model, folds, device), note
+
+
+def of_folds(model: Model, folds: Sequence[Fold], device: str = "cpu") -> list[HeldOut]:
+    """The model's limits with each fold's sources."""
+    calibration, engine = model.calibrations["model"], open_engine(model, 0, device)
+    models = (replace(model, calibrations={"model": replace(calibration, fits=fold.fits)}) for fold in folds)
+    return [
+        HeldOut(Detector(each, engine=engine), _stretches([run.steps for run in fold.runs]))
+        for each, fold in zip(models, folds, strict=True)
+        if fold.runs
+    ]
+
+
+def drill_all(held_out: Sequence[HeldOut], trials: int, seed: int = 0, offsets: bool = False) -> Drill:
+    """Every known fault, in about `trials` trials each."""
+    every = [steps for _, episodes in held_out for steps in episodes]
+    stage, stride = Stage.of(held_out[0].detector.model.spaces, every), max(1, len(every) // trials)
+    chosen = [HeldOut(detector, episodes[::stride]) for detector, episodes in held_out]
+    result = drill(chosen, stage, known_faults(), min(8, max(1, round(trials / len(every)))), seed)
+    result.smallest = smallest_offsets(held_out, stage, seed) if offsets else {}
+    return result
+
+
+def _stretches(episodes: Sequence[np.ndarray]) -> list[np.ndarray]:
+    return [part for steps in episodes for part in np.array_split(steps, -(-len(steps) // _LONGEST_STRETCH))]

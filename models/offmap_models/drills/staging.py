@@ -1,0 +1,61 @@
+"""Staging faults in copies of logged episodes."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from offmap.spaces import Array, Spaces, Steps
+from offmap_models.scores.features import feature_periods, features, vector_keys
+
+CATCH_SECONDS = 2.0
+ASSUMED_RATE = 30.0
+# Each row names a mapping from a fault's name to the fault.
+FAULT_TABLES = ("offmap_models.drills.joint_faults:FAULTS",)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What a fault may know of the robot: each vector feature's standard deviation, and which of them may fail."""
+
+    spaces: Spaces
+    spreads: Array
+    features: Array
+
+    @classmethod
+    def of(cls, spaces: Spaces, episodes: Iterable[Steps]) -> "Stage":
+        if not (keys := vector_keys(spaces)):
+            return cls(spaces, np.zeros(0), np.zeros(0, int))
+        spreads, periods = (
+            np.concatenate([features(steps, keys) for steps in episodes]).std(0, dtype=float),
+            feature_periods(spaces),
+        )
+        return cls(spaces, np.where(periods > 0, np.minimum(spreads, periods / 8), spreads), np.flatnonzero(spreads))
+
+    @property
+    def rate(self) -> float:
+        return self.spaces.rate or ASSUMED_RATE
+
+    def window(self, steps: Steps) -> int:
+        """The rows in which a fault must be caught. Its onset lies at least as far from either end of the episode."""
+        return max(1, min(round(CATCH_SECONDS * self.rate), len(steps) // 3))
+
+
+class Staged(NamedTuple):
+    """`steps` replace an episode's from row `onset` on, for one window. `region` marks the changed pixels, if any."""
+
+    onset: int
+    steps: Steps
+    key: str
+    feature: str | None = None
+    region: Array | None = None
+
+
+Fault: TypeAlias = Callable[[Stage, Steps, np.random.Generator], Staged | None]
+"""Chooses where and when to strike in one episode, or gives None if it cannot."""
+
+
+def known_faults(tables: Sequence[str] = FAULT_TABLES) -> Mapping[str, Fault]:
+    return {name: fault for table in tables for name, fault in resolve_name(table).items()}

@@ -1,0 +1,1 @@
+"""Scores for each joint or sensor, from small regressions that a few dozen episodes can support."""

@@ -1,0 +1,89 @@
+"""Which command drives which reading. Datasets differ in their order, number and units, so it is learned."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from offmap.spaces import Array, Spaces, Steps
+from offmap_models.scores.features import feature_names, feature_periods, wrapped
+from offmap_models.scores.source import Outputs
+
+# A policy's torques also correlate with the readings that it reacts to, but less than this.
+_LEAST_AGREEMENT = 0.8
+_LEAST_AGREEMENT_BY_NAME = 0.3
+_LEAST_AGREEMENT_OF_MOVES = 0.3
+_MOVE_ROWS = 15
+_COPIED_SHARE = 0.95
+
+
+class Drivers(NamedTuple):
+    """For each feature, the `index` of the command that it follows, or -1, and that command's `gain` and `offset` in
+    the feature's units. For each command, whether it is `copied` from a reading, and so predicts nothing.
+    """
+
+    index: Array
+    gain: Array
+    offset: Array
+    copied: Array
+
+
+def commands_of(spaces: Spaces, steps: Steps, prediction: Outputs) -> Array:
+    return steps["action"] if spaces.actions.kind == "continuous" else prediction["action_code"]
+
+
+def find_drivers(spaces: Spaces, runs: Sequence[tuple[Array, Array]]) -> Drivers:
+    """From each run's readings and commands, [rows, features] and [rows, commands], without its row 0."""
+    periods = feature_periods(spaces)
+    readings, commands = (np.concatenate(part) for part in zip(*runs, strict=True))
+    index, gain, offset = np.full(len(periods), -1), np.zeros(len(periods)), readings.mean(0)
+    if spaces.actions.kind == "discrete":
+        return Drivers(index, gain, offset, np.zeros(commands.shape[1], bool))
+    copied = _copied(runs)
+    levels = _correlation(readings, commands)
+    for feature in np.flatnonzero(periods):
+        # Angles agree if they stay close on the circle.
+        levels[feature] = np.cos(2 * np.pi * (readings[:, [feature]] - commands) / periods[feature]).mean(0).clip(0)
+    moved = (
+        np.concatenate([part[_MOVE_ROWS:] - part[:-_MOVE_ROWS] for part in parts]) for parts in zip(*runs, strict=True)
+    )
+    moves = np.where(periods[:, None] > 0, 1, _correlation(*moved) * np.sign(levels))
+    namesakes = _namesakes(spaces)
+    least = np.where(namesakes, _LEAST_AGREEMENT_BY_NAME, _LEAST_AGREEMENT)
+    agrees = (np.abs(levels) > least) & (moves > _LEAST_AGREEMENT_OF_MOVES) & ~copied
+    for feature in np.flatnonzero(agrees.any(1)):
+        best = np.argmax(agrees[feature] * (np.abs(levels[feature]) + moves[feature] + namesakes[feature]))
+        line = (1, 0) if periods[feature] else np.polyfit(commands[:, best], readings[:, feature], 1)
+        index[feature], (gain[feature], offset[feature]) = best, line
+    return Drivers(index, gain, offset, copied)
+
+
+def _namesakes(spaces: Spaces) -> Array:
+    """[features, commands]: whether they have the same name."""
+    names = spaces.actions.names or [None] * len(spaces.actions.low)
+    return np.array([[feature == name for name in names] for feature in feature_names(spaces)])
+
+
+def _correlation(readings: Array, commands: Array) -> Array:
+    left, right = (part - part.mean(0) for part in (readings, commands))
+    sizes = np.outer(np.linalg.norm(left, axis=0), np.linalg.norm(right, axis=0))
+    return np.asarray(left.T @ right / np.maximum(sizes, 1e-30))
+
+
+def _copied(runs: Sequence[tuple[Array, Array]]) -> Array:
+    """Some datasets log a reading, or its change, as the action. A live policy's commands will not equal it."""
+    pairs = [(x[1:], x[:-1], np.diff(x, axis=0), u[1:], np.diff(u, axis=0)) for x, u in runs]
+    *candidates, commands, changes = (np.concatenate(part) for part in zip(*pairs, strict=True))
+    rounding = 1e-6 * np.abs(candidates[0]).max(0)
+    copied = np.zeros(commands.shape[1], bool)
+    for command in np.flatnonzero(changes.any(0)):
+        rows = np.flatnonzero(changes[:, command])
+        rows = rows[:: len(rows) // 500 + 1]
+        equal = (np.abs(values[rows] - commands[rows, command, None]) <= rounding for values in candidates)
+        copied[command] = max(each.mean(0).max() for each in equal) > _COPIED_SHARE
+    return copied
+
+
+def in_feature_units(drivers: Drivers, commands: Array, readings: Array, periods: Array) -> Array:
+    """How far each feature's command lies from its reading. A feature with no command is compared with its mean."""
+    return wrapped(commands[:, drivers.index] * drivers.gain + drivers.offset - readings, periods)

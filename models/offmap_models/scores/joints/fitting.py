@@ -1,0 +1,216 @@
+"""Fitting each feature's regressions: its move, and the size of that prediction's error, at four horizons."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from offmap.spaces import Array, Spaces
+from offmap_models.scores.features import feature_periods
+from offmap_models.scores.joints import history as at
+from offmap_models.scores.joints.commands import Drivers, commands_of, find_drivers, in_feature_units
+from offmap_models.scores.joints.history import History, Inputs
+from offmap_models.scores.source import Fit, Run
+
+SETTLING_ROWS = 10
+"""The averages need this long to forget that the robot was taken to be at rest."""
+_MOST_FEATURES = 512
+_FEWEST_ROWS, _SHORTEST_RUN = 500, 40
+_PIECE_ROWS, _MOST_STEPPED_ROWS = 500, 60_000
+_MOST_ROWS, _MOST_VALUES = 12_000, 30_000_000
+_SHARED_KEPT = 16
+_OWN_RIDGE, _SHARED_RIDGE = 1e-6, 1e-3
+_ROBUST_BEYOND = 3
+# Some joints rest so still that a touch would be hundreds of their errors. As shares of a feature's spread.
+_LEAST_ERRORS = (0.004, 0.03, 0.03, 0.03)
+
+
+class Horizon(NamedTuple):
+    """The own input that the move is counted from, the others that may be used, and those of other features."""
+
+    base: int | None
+    own: Array
+    of_readings: tuple[int, ...]
+
+
+_COMMANDED = np.r_[at.COMMAND, at.PLAY, at.SMOOTH_PLAY]
+_ALL = tuple(range(at.SHARED_INPUTS))
+# One step ahead; from the reading's short average; from its long average; and from the commands alone.
+HORIZONS = (
+    Horizon(None, np.r_[_COMMANDED[:-8], at.READINGS], _ALL),
+    Horizon(at.SHORT_AVERAGE, _COMMANDED[:-4], _ALL),
+    Horizon(at.LONG_AVERAGE, np.r_[_COMMANDED[:-8], _COMMANDED[-4:]], (at.SLOW_LEVEL,)),
+    Horizon(at.SMOOTH_COMMAND, np.delete(_COMMANDED[:-8], at.SMOOTH_COMMAND), ()),
+)
+
+
+def applies(spaces: Spaces, nominal: Sequence[Run]) -> bool:
+    return suits(spaces, np.array([len(run.steps) for run in nominal]))
+
+
+def suits(spaces: Spaces, lengths: Array, share: float = 1) -> bool:
+    """Whether a `share` of episodes with these lengths is enough to fit on."""
+    enough = share * lengths.sum() >= _FEWEST_ROWS and np.median(lengths) >= _SHORTEST_RUN * at.stretch(spaces.rate)
+    return bool(enough and 0 < len(feature_periods(spaces)) <= _MOST_FEATURES)
+
+
+def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
+    if not applies(spaces, nominal):
+        return None
+    pieces, periods = _pieces(spaces, nominal), feature_periods(spaces)
+    drivers = find_drivers(spaces, pieces)
+    readings, commands = (np.concatenate(part) for part in zip(*pieces, strict=True))
+    spread = np.where(periods > 0, np.minimum(readings.std(0), periods / 8), readings.std(0))
+    spread = np.maximum(spread, 1e-4 * np.abs(readings).max(0) + 1e-6)
+    tracking = in_feature_units(drivers, commands, readings, periods)
+    backlash = np.maximum(1.48 * np.median(np.abs(tracking - np.median(tracking, axis=0)), axis=0), 1e-3 * spread)
+    signals = np.c_[commands, readings]
+    fitted = drivers._asdict() | {"backlash": backlash, "low": signals.min(0), "high": signals.max(0), "spread": spread}
+    history = load_history(spaces, fitted)
+    regressions = _Regressions(_sample(history, pieces, spaces.rate), drivers, history.signal_periods)
+    fits = [[regressions.fit(horizon, feature) for feature in range(len(periods))] for horizon in HORIZONS]
+    fitted |= {name: np.array([[each[name] for each in row] for row in fits]) for name in fits[0][0]}
+    fitted["scale"][..., 0] += np.outer(_LEAST_ERRORS, spread)
+    return {name: value.astype(np.float32) if value.dtype == float else value for name, value in fitted.items()}
+
+
+def drivers_of(fitted: Fit) -> Drivers:
+    return Drivers(*(fitted[name] for name in Drivers._fields))
+
+
+def load_history(spaces: Spaces, fitted: Fit) -> History:
+    return History(spaces, drivers_of(fitted), fitted["backlash"], fitted["low"], fitted["high"])
+
+
+def scale_inputs(speeds: Array, activity: Array, predicted: Array) -> Array:
+    """What the size of an error grows with, along the first axis. The other axes are those of `predicted`."""
+    return np.array(np.broadcast_arrays(1, *speeds, activity, np.abs(predicted)), np.float32)
+
+
+def _pieces(spaces: Spaces, nominal: Sequence[Run]) -> list[tuple[Array, Array]]:
+    """The readings and commands of an even sample of stretches, which are short enough to be stepped side by side."""
+    stretch = at.stretch(spaces.rate)
+    length, pieces = int(_PIECE_ROWS * stretch), []
+    for run in nominal:
+        both = run.prediction["observed"], commands_of(spaces, run.steps, run.prediction)
+        starts = range(1, len(run.steps) - int(2 * SETTLING_ROWS * stretch) - 15, length)
+        pieces += [[part[start : start + length] for part in both] for start in starts]
+    stride = -(-sum(len(readings) for readings, _ in pieces) // int(_MOST_STEPPED_ROWS * stretch))
+    return [(np.array(readings, float), np.array(commands, float)) for readings, commands in pieces[::stride]]
+
+
+def _sample(history: History, pieces: Sequence[tuple[Array, Array]], rate: float | None) -> Inputs:
+    pieces = sorted(pieces, key=lambda piece: -len(piece[0]))
+    lengths = np.array([len(readings) for readings, _ in pieces])
+    starts = np.cumsum(lengths) - lengths
+    readings, commands = (np.concatenate(part, dtype=np.float32) for part in zip(*pieces, strict=True))
+    share = min(_MOST_ROWS, max(_MOST_VALUES // history.state_size, 2000)) / lengths.sum()
+    state, rng, kept = np.zeros((len(pieces), history.state_size), np.float32), np.random.default_rng(0), []
+    for row in range(1, lengths[0]):
+        now = starts[lengths > row] + row
+        state, inputs = history.step(
+            state[: len(now)], commands[now], readings[now], readings[now - 1], np.full(len(now), row)
+        )
+        if row >= SETTLING_ROWS * at.stretch(rate):
+            chosen = rng.random(len(now)) < share
+            kept.append([part[chosen] for part in inputs])
+    return Inputs(*map(np.concatenate, zip(*kept, strict=True)))
+
+
+class _Regressions:
+    def __init__(self, inputs: Inputs, drivers: Drivers, signal_periods: Array) -> None:
+        self._inputs, self._drivers, self._periods = inputs, drivers, signal_periods[len(drivers.copied) :]
+        self._own = np.ascontiguousarray(inputs.own.T)
+        self._mean, self._deviation = inputs.shared.mean(0, dtype=float), inputs.shared.std(0, dtype=float)
+        varies = self._deviation > 1e-6 * np.abs(self._mean)
+        self._deviation[~varies] = np.inf
+        self._shared = np.ascontiguousarray(((inputs.shared - self._mean) / self._deviation).T)
+        self._gram = self._shared @ self._shared.T / len(inputs.move)
+        self._usable = varies.reshape(at.SHARED_INPUTS, -1)
+        self._usable[:2, signal_periods > 0] = False
+        self._usable[:, np.flatnonzero(drivers.copied)] = False
+
+    def fit(self, horizon: Horizon, feature: int) -> Fit:
+        follows, own = self._drivers.index[feature] >= 0, self._own[feature].astype(float)
+        base = 0 if horizon.base is None else own[horizon.base]
+        used = horizon.own
+        if not follows:
+            # Its "command" is then its mean, which means nothing for an angle.
+            level = [0] if horizon.base != at.SMOOTH_COMMAND and not self._periods[feature] else []
+            used = np.array([*level, *used[used >= at.READINGS.start]], int)
+        target, inputs = self._inputs.move[:, feature] - base, own[used] - base
+        mean, deviation = inputs.mean(1), inputs.std(1) + 1e-12
+        inputs = (inputs - mean[:, None]) / deviation[:, None]
+        ones = np.ones((1, len(target)))
+        weights, alone = np.ones(len(target)), np.r_[inputs, ones]
+        left = target - _ridge(alone, target, weights, np.r_[np.full(len(used), _OWN_RIDGE), 0]) @ alone
+        chosen = self._choose(left, self._allowed(horizon, feature))
+        design = np.r_[inputs, self._shared[chosen], ones]
+        penalty = np.r_[np.full(len(used), _OWN_RIDGE), np.full(len(chosen), _SHARED_RIDGE), 0]
+        for _ in range(2):
+            slopes = _ridge(design, target, weights, penalty)
+            errors = np.abs(target - (predicted := slopes @ design))
+            scale, sizes = self._fit_scale(feature, errors, predicted * (horizon.base != at.SMOOTH_COMMAND))
+            # Rare contacts and glitches must not bend the fit.
+            weights = 1 / (sizes * np.maximum(sizes, errors / _ROBUST_BEYOND))
+        of_own, of_shared, picks = np.zeros(at.OWN_INPUTS), np.zeros(_SHARED_KEPT), np.zeros(_SHARED_KEPT, np.int32)
+        of_own[used], picks[: len(chosen)] = slopes[: len(used)] / deviation, chosen
+        of_shared[: len(chosen)] = slopes[len(used) : -1] / self._deviation[chosen]
+        intercept = slopes[-1] - of_own[used] @ mean - of_shared @ self._mean[picks]
+        if horizon.base is not None:
+            of_own[horizon.base] = 1 - of_own.sum()
+        worst = np.quantile(errors, 0.999)
+        return {
+            "own": of_own,
+            "shared": of_shared,
+            "picks": picks,
+            "intercept": intercept,
+            "scale": scale,
+            "worst": worst,
+        }
+
+    def _allowed(self, horizon: Horizon, feature: int) -> Array:
+        """A joint that follows a command is predicted from commands alone, so that another's fault is not put on it."""
+        allowed, commands = self._usable.copy(), len(self._drivers.copied)
+        kinds = horizon.of_readings if self._drivers.index[feature] < 0 else ()
+        allowed[[kind for kind in _ALL if kind not in kinds], commands:] = False
+        allowed[:, commands + feature] &= horizon.base is None
+        return allowed.ravel()
+
+    def _choose(self, target: Array, allowed: Array) -> list[int]:
+        """Forward selection: each time, the shared input that explains most of what is left."""
+        covariance, variance = self._shared @ target / len(target), np.diag(self._gram).copy()
+        chosen: list[int] = []
+        basis = np.zeros((0, len(variance)))
+        for _ in range(_SHARED_KEPT):
+            gain = allowed * (variance > 1e-4) * covariance**2 / (variance + _SHARED_RIDGE)
+            if gain[best := int(gain.argmax())] <= 1e-3 * target.var():
+                break
+            direction = (self._gram[best] - basis[:, best] @ basis) / np.sqrt(variance[best])
+            covariance -= direction * covariance[best] / np.sqrt(variance[best])
+            variance -= direction**2
+            basis = np.r_[basis, direction[None]]
+            chosen.append(best)
+        return chosen
+
+    def _fit_scale(self, feature: int, errors: Array, predicted: Array) -> tuple[Array, Array]:
+        from scipy.optimize import nnls
+
+        inputs = scale_inputs(self._inputs.speeds[..., feature].T, self._inputs.activity, predicted).astype(float)
+        # A reading's own recent speed would excuse a fault. Its slow speed is used only where no command tells more.
+        inputs[1 + at.RECENT_SPEED] = 0
+        inputs[2 + at.RECENT_SPEED] *= self._drivers.index[feature] < 0
+        units, usual = inputs.mean(1) + 1e-30, errors.mean() + 1e-12
+        inputs, sizes = inputs / units[:, None], np.ones(len(errors))
+        for _ in range(2):
+            weighted = inputs / sizes
+            root = np.linalg.cholesky(weighted @ weighted.T + 1e-6 * np.eye(len(inputs)))
+            scale = nnls(root.T, np.linalg.solve(root, weighted @ (errors / usual / sizes)))[0]
+            scale[0] += 0.2
+            sizes = scale @ inputs
+        return np.where(units > 1e-29, scale * usual / units, 0), sizes * usual
+
+
+def _ridge(inputs: Array, target: Array, weights: Array, penalty: Array) -> Array:
+    weighted = inputs * (weights / weights.sum())
+    return np.linalg.solve(weighted @ inputs.T + np.diag(penalty), weighted @ target)
