@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 from offmap_models.adaptation.method import Method
-from offmap_models.detection.budget import DEFAULT_RATE, Budget
 from offmap_models.commands import log_options, options
+from offmap_models.detection.budget import DEFAULT_RATE, Budget
 
 _DEFAULT_UPDATES, _DEFAULT_MINUTES = 800, 2
 

@@ -131,7 +131,7 @@ class _Channels:
 
 
 def _choose_sums(lengths: Sequence[int], budget: Budget, averages: bool) -> list[Sum]:
-    longest_span = np.median(lengths) / _SPANS_AN_EPISODE if averages else 0
+    longest_span = float(np.median(lengths)) / _SPANS_AN_EPISODE if averages else 0
     longest_span = min(longest_span, sum(lengths) / _SPANS_A_STREAM if budget.steps_between_false_halts else math.inf)
     return [ONE_STEP, CUSUM, *(each for each in _AVERAGES if each.span <= longest_span)]
 

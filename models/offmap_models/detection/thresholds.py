@@ -53,7 +53,7 @@ class Thresholds:
         return sorted(set(range(len(self.weights[0]) + len(self.plain))) - set(self.plain))
 
     def all_weights(self) -> Array:
-        return np.r_[np.ravel(self.weights), self.plain_weights]
+        return np.append(self.weights, self.plain_weights)
 
     def relaxed(self, weighted: Array, rows: Array) -> Array:
         """The weighted statistics, [n, statistics], against the limits that hold in these rows."""

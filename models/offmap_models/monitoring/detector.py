@@ -66,8 +66,8 @@ class Detector:
         engine = engine or open_engine(model, self.h_size, device)
         self.scorer = Scorer(engine, model.spaces, calibration.fits if calibration else None)
         self.names, self.specs = self.scorer.names, {spec.name: spec for spec in self.scorer.specs}
-        self.calibrated = calibration and CalibratedRule(
-            self.scorer.specs, calibration.channels, calibration.thresholds
+        self.calibrated = (
+            CalibratedRule(self.scorer.specs, calibration.channels, calibration.thresholds) if calibration else None
         )
         self._rule = choose_rule(rule, self.names, self.calibrated)
         self.rule = self._rule.name if self._rule else None

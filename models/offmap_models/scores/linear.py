@@ -33,7 +33,9 @@ def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
         return None
     regimes = [[run for run in nominal if run.regime == regime] for regime in sorted({run.regime for run in nominal})]
     samples = [transitions(runs, ["observed", "previous", "action_code"]) for runs in regimes]
-    weights, scales = zip(*(fit_law(*sample, periods=feature_periods(spaces)) for sample in samples), strict=True)
+    weights, scales = zip(
+        *(fit_law(x, before, action, feature_periods(spaces)) for x, before, action in samples), strict=True
+    )
     observed, previous, _ = samples[0]
     return {"weights": np.array(weights), "scales": np.array(scales), "repeat_rates": (observed == previous).mean(0)}
 

@@ -1,6 +1,7 @@
 """The model's errors in the vector keys, each feature's in units of its nominal error."""
 
 from collections.abc import Sequence
+from typing import Literal, cast
 
 import numpy as np
 
@@ -28,7 +29,12 @@ class VectorErrors:
         self._spaces, self._periods, self._repeat_rates = spaces, feature_periods(spaces), fit.get("repeat_rates")
         self._scales = {side: fit[side] for side in SIDES if side in fit}
         self.specs = tuple(
-            ScoreSpec(f"features.{side}_{statistic}", side=side, statistic=statistic, summed=True)
+            ScoreSpec(
+                f"features.{side}_{statistic}",
+                side=cast(Literal["prior", "post"], side),
+                statistic=statistic,
+                summed=True,
+            )
             for side in self._scales
             for statistic in ("mean", "worst")
         )

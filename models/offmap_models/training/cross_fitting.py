@@ -118,7 +118,7 @@ def _width(record: np.dtype[np.void]) -> int:
 
 
 def _outputs(records: Array) -> Outputs:
-    return {name: records["prediction"][name] for name in records["prediction"].dtype.names}
+    return {name: records["prediction"][name] for name in records["prediction"].dtype.names or ()}
 
 
 def _run(records: Array, regime: int) -> Run:

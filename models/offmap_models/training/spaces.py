@@ -57,9 +57,9 @@ def _key(episodes: Sequence[Episode], name: str, image_size: tuple[int, int] | N
     if size > MOST_FEATURES:
         raise InputError(
             f'"{name}" is no image, and has more than {MOST_FEATURES} values: leave it out with --keys, '
-"or log single frames"
+            "or log single frames"
         )
-    names = example.feature_names.get(name) or (declared and declared.names)
+    names = example.feature_names.get(name) or (declared.names if declared else None)
     return Key("vector", (size,), names=names, periods=(declared and declared.periods) or _periods(episodes, name))
 
 

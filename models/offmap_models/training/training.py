@@ -66,6 +66,6 @@ def fit_lines(calibration: Calibration) -> Iterator[str]:
     if "joints" not in calibration.fits:
         return
     drivers = drivers_of(calibration.fits["joints"])
-    yield f"{np.sum(drivers.index >= 0)} of {len(drivers.index)} features follow a command"
+    yield f"{np.sum(drivers.command >= 0)} of {len(drivers.command)} features follow a command"
     if drivers.copied.any():
         yield f"{drivers.copied.sum()} of {len(drivers.copied)} actions are copies of readings, so they are not used"

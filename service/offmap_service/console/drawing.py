@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from offmap.spaces import Array
-from offmap_models.diagnosis.place import peak, subject_and_side
+from offmap_models.diagnosis.place import peak
 from offmap_models.monitoring.scene import Picture, Scene
 
 _FEATURES_SHOWN = 4

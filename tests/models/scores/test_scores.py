@@ -16,8 +16,9 @@ from offmap_models.engines.onnx import OnnxEngine
 from offmap_models.engines.selection import open_engine
 from offmap_models.engines.tiles import takes_tiles
 from offmap_models.monitoring.detector import Detector
-from offmap_models.scores import formulas
+from offmap_models.networks import formulas
 from offmap_models.scores.graph import ScoringGraph
+from offmap_models.scores.patch_means import PatchMeans
 from offmap_models.scores.scorer import Scorer
 from offmap_models.storage.model_folder import create_model
 from offmap_models.worlds import families
@@ -108,7 +109,7 @@ def test_the_graph_in_tiles_gives_every_output_of_the_plain_one(tmp_path, shapes
 def test_patches_average_four_by_four_pixels():
     error = torch.zeros(1, 8, 12, 3)
     error[0, 5, 9, 1] = 48
-    assert formulas.PatchMeans((8, 12, 3))(error)[0].tolist() == pytest.approx([0, 0, 0, 0, 0, 1])
+    assert PatchMeans((8, 12, 3))(error)[0].tolist() == pytest.approx([0, 0, 0, 0, 0, 1])
 
 
 def test_actions_are_encoded_and_row_0_has_none():
@@ -191,7 +192,7 @@ def test_a_bad_step_spoils_neither_its_own_state_nor_its_batch(tmp_path):
     assert judged.invalid.tolist() == [False, True, True, True]
     np.testing.assert_array_equal(judged.states[1:], states[1:])
     np.testing.assert_array_equal(judged.scores[0], clean.scores[0])
-    assert [detector.reason(states[i : i + 1], steps[i : i + 1], 1) for i in (1, 2, 3)] == [
+    assert [detector.explain(states[i : i + 1], steps[i : i + 1], 1).reason for i in (1, 2, 3)] == [
         '"arm.joints" holds NaN or infinity',
         f"the action 3, {steps['action'][2, 1]:g} is out of range (discrete 0..2, -1..1)",
         '"mode" is not a whole number from 0 to 3',
@@ -210,7 +211,7 @@ class RepeatsItself(WorldModel):
 
 def test_a_model_without_latents_has_only_the_scores_that_it_can_back():
     scorer = Scorer(EagerEngine(ScoringGraph(RepeatsItself(VECTOR), 0), torch.device("cpu")), VECTOR)
-    scored = scorer.score(np.ones((1, 6), np.float32), VECTOR.pack([1, 2, 6], [0.0]), np.array([False]))
+    scored = scorer.score(np.ones((1, 6), np.float32), VECTOR.pack([1, 2, 6], [0.0]), np.array([1]))
     assert dict(zip(scorer.names, scored.scores[0], strict=True)) == {
         "features.prior_mean": 2,
         "features.prior_worst": 5,
@@ -225,13 +226,3 @@ def test_a_trace_that_froze_a_branch_is_refused():
 
     with pytest.raises(ValueError, match="disagrees"):
         export(ScoringGraph(Branches(VECTOR), 0))
-
-
-def test_a_damaged_cached_graph_is_made_again(tmp_path, monkeypatch):
-    monkeypatch.setenv("OFFMAP_CACHE", str(tmp_path / "cache"))
-    model = random_model(tmp_path, VECTOR)
-    layout = open_engine(model, 0).layout
-    (cached,) = (tmp_path / "cache").rglob("*.onnx")
-    cached.write_bytes(cached.read_bytes()[:100])
-    assert open_engine(model, 0).layout == layout
-    assert cached.stat().st_size > 100

@@ -77,8 +77,8 @@ def measure(job: Job) -> None:
     columns = [_run(scorer, steps, _GPU_BATCH if device.type == "cuda" else BATCH_EPISODES)]
     # The limits must come from scores that were not fitted on the same episodes.
     places = [scorer.names.index(spec.name) for spec in fitted.specs]
-    for values, unfitted in zip(columns[0], fitted.scores, strict=False):
-        values[:, places] = unfitted
+    for own, unfitted in zip(columns[0], fitted.scores, strict=False):
+        own[:, places] = unfitted
     timed = [each[:_TIMED_ROWS] for each in steps[:_TIMED_EPISODES]]
     served = Scorer(engine, model.spaces, fitted.fits)
     names, microseconds = (

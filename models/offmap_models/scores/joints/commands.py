@@ -18,11 +18,11 @@ _COPIED_SHARE = 0.95
 
 
 class Drivers(NamedTuple):
-    """For each feature, the `index` of the command that it follows, or -1, and that command's `gain` and `offset` in
+    """For each feature, the number of the `command` that it follows, or -1, and that command's `gain` and `offset` in
     the feature's units. For each command, whether it is `copied` from a reading, and so predicts nothing.
     """
 
-    index: Array
+    command: Array
     gain: Array
     offset: Array
     copied: Array
@@ -86,4 +86,4 @@ def _copied(runs: Sequence[tuple[Array, Array]]) -> Array:
 
 def in_feature_units(drivers: Drivers, commands: Array, readings: Array, periods: Array) -> Array:
     """How far each feature's command lies from its reading. A feature with no command is compared with its mean."""
-    return wrapped(commands[:, drivers.index] * drivers.gain + drivers.offset - readings, periods)
+    return wrapped(commands[:, drivers.command] * drivers.gain + drivers.offset - readings, periods)

@@ -131,7 +131,7 @@ class _Regressions:
         self._usable[:, np.flatnonzero(drivers.copied)] = False
 
     def fit(self, horizon: Horizon, feature: int) -> Fit:
-        follows, own = self._drivers.index[feature] >= 0, self._own[feature].astype(float)
+        follows, own = self._drivers.command[feature] >= 0, self._own[feature].astype(float)
         base = 0 if horizon.base is None else own[horizon.base]
         used = horizon.own
         if not follows:
@@ -172,10 +172,10 @@ class _Regressions:
     def _allowed(self, horizon: Horizon, feature: int) -> Array:
         """A joint that follows a command is predicted from commands alone, so that another's fault is not put on it."""
         allowed, commands = self._usable.copy(), len(self._drivers.copied)
-        kinds = horizon.of_readings if self._drivers.index[feature] < 0 else ()
+        kinds = horizon.of_readings if self._drivers.command[feature] < 0 else ()
         allowed[[kind for kind in _ALL if kind not in kinds], commands:] = False
         allowed[:, commands + feature] &= horizon.base is None
-        return allowed.ravel()
+        return np.ravel(allowed)
 
     def _choose(self, target: Array, allowed: Array) -> list[int]:
         """Forward selection: each time, the shared input that explains most of what is left."""
@@ -199,7 +199,7 @@ class _Regressions:
         inputs = scale_inputs(self._inputs.speeds[..., feature].T, self._inputs.activity, predicted).astype(float)
         # A reading's own recent speed would excuse a fault. Its slow speed is used only where no command tells more.
         inputs[1 + at.RECENT_SPEED] = 0
-        inputs[2 + at.RECENT_SPEED] *= self._drivers.index[feature] < 0
+        inputs[2 + at.RECENT_SPEED] *= self._drivers.command[feature] < 0
         units, usual = inputs.mean(1) + 1e-30, errors.mean() + 1e-12
         inputs, sizes = inputs / units[:, None], np.ones(len(errors))
         for _ in range(2):

@@ -32,7 +32,7 @@ def stretch(rate: float | None) -> float:
 
 def gains(rate: float | None, *spans: float) -> Array:
     """Of moving averages with these spans."""
-    return (1 / (1 + stretch(rate) * np.array(spans))).astype(np.float32)
+    return np.array([1 / (1 + stretch(rate) * span) for span in spans], np.float32)
 
 
 class Inputs(NamedTuple):
@@ -53,7 +53,7 @@ class History:
         self._backlash = np.outer(BACKLASHES, backlash).astype(np.float32)
         self._low, self._high = low.astype(np.float32), high.astype(np.float32)
         command_periods = np.zeros(self._commands, np.float32)
-        np.maximum.at(command_periods, drivers.index, self._periods * (drivers.index >= 0))
+        np.maximum.at(command_periods, drivers.command, self._periods * (drivers.command >= 0))
         self.signal_periods = np.r_[command_periods, self._periods]
         ranges = (self._high - self._low)[: self._commands]
         self._activity = (~drivers.copied / np.where(ranges > 0, ranges, np.inf)).astype(np.float32)

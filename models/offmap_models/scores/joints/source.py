@@ -49,7 +49,7 @@ class JointScores:
     def __init__(self, spaces: Spaces, fitted: Fit) -> None:
         self._spaces, self._fit, self._history = spaces, fitted, load_history(spaces, fitted)
         self._names, self._keys = feature_names(spaces), feature_keys(spaces)
-        self._follows, self._spread = fitted["index"] >= 0, fitted["spread"]
+        self._follows, self._spread = fitted["command"] >= 0, fitted["spread"]
         # An angle with no command has no usual value to be compared with.
         self._has_level = self._follows | (feature_periods(spaces) == 0)
         self._gains = at.gains(spaces.rate, *_SPANS)[:, None]
