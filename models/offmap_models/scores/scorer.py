@@ -94,6 +94,9 @@ class Scorer:
             np.concatenate(parts, 1, dtype=np.float32), np.concatenate(columns, 1, dtype=np.float32), prediction
         )
 
+    def state_of(self, source: ScoreSource, states: Array) -> Array:
+        return states[:, self._places[source]]
+
     def explain(self, score: str, states: Array, steps: Steps, rows: Array) -> Finding | None:
         """What the score's source finds in a batch of one step. For one of the graph's, what the features show."""
         source, index = self._owners.get(score) or (self.sources.get("vector"), 0)

@@ -26,7 +26,8 @@ def listed(values: Any) -> list[float]:
 def draw(scene: Scene, first_step: int) -> dict[str, Any]:
     detector, blame = scene.detector, scene.blame()
     channel = blame.channel if blame else None
-    subject, side = subject_and_side(channel or "")
+    spec = detector.specs.get(channel or "")
+    subject, side = spec and spec.key, (spec and spec.side) or "prior"
     pictures = sorted(scene.pictures(channel), key=lambda picture: picture.key != subject)
     features = scene.features(channel)
     return {
