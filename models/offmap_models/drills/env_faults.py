@@ -38,9 +38,14 @@ class Fault(gym.Wrapper[Any, Any, Any, Any]):
     If it is given, only the sensors that it names can fail.
     """
 
-    def __init__(self, env: gym.Env[Any, Any], start: int, spreads: Mapping[str, Array] | None = None) -> None:
+    struck: tuple[str, int] | None = None
+    """The key and index of the one feature, or "" and the index of the one motor, that fails in this episode."""
+
+    def __init__(
+        self, env: gym.Env[Any, Any], start: int, spreads: Mapping[str, Array] | None = None, *, strength: float = 1
+    ) -> None:
         super().__init__(env)
-        self.start, self.spreads = start, spreads
+        self.start, self.spreads, self.strength = start, spreads, strength
         sensors = _sensors(env.observation_space)
         self.sensors = {name: box for name, box in sensors.items() if spreads is None or name in spreads}
         self.rng = np.random.default_rng(0)
@@ -75,7 +80,7 @@ class Fault(gym.Wrapper[Any, Any, Any, Any]):
         self.last_action = np.array(taken)[()]
         observation, reward, terminated, truncated, info = self.env.step(taken)
         observation = _mapped(observation, self._read)
-        return observation, reward, terminated, truncated, info | {"novel": self._shown}
+        return observation, reward, terminated, truncated, info | {"novel": self._shown, "struck": self.struck}
 
     def _read(self, name: str, value: Any) -> Any:
         if name not in self.sensors:
@@ -100,13 +105,19 @@ class Noise(Fault):
     """Gaussian noise on every sensor: a tenth of a feature's nominal deviation, or 10 grey levels."""
 
     def __init__(
-        self, env: gym.Env[Any, Any], start: int, spreads: Mapping[str, Array] | None = None, pixels: float = 10
+        self,
+        env: gym.Env[Any, Any],
+        start: int,
+        spreads: Mapping[str, Array] | None = None,
+        pixels: float = 10,
+        *,
+        strength: float = 1,
     ) -> None:
-        super().__init__(env, start, spreads)
+        super().__init__(env, start, spreads, strength=strength)
         self._pixels = pixels
 
     def sense(self, name: str, value: Array) -> Array:
-        noisy: Array = value + self.size(name, self._pixels, 0.1) * self.rng.standard_normal(value.shape)
+        noisy: Array = value + self.size(name, self._pixels, 0.1) * self.rng.normal(0, self.strength, value.shape)
         return noisy
 
 
@@ -215,6 +226,83 @@ class Swapped(_Actuator):
         flat[self._pair] = flat[self._pair[::-1]] if len(flat) > 1 else low + high - flat
         return (flat.clip(low, high) if limits.bounded else flat).astype(space.dtype).reshape(space.shape)
 
+
+class Motor(_Actuator):
+    """One motor gives only the share `strength` of its command."""
+
+    def applies(self) -> bool:
+        return self.continuous
+
+    def begin(self) -> None:
+        self.struck = "", int(self.rng.integers(np.prod(self.action_space.shape or (), dtype=int)))
+
+    def act(self, action: Any) -> Any:
+        box: Any = self.action_space
+        weakened = np.array(action, box.dtype)
+        assert self.struck is not None
+        weakened.flat[self.struck[1]] *= self.strength
+        return np.clip(weakened, box.low, box.high)
+
+
+class Delay(_Actuator):
+    """Commands act `strength` steps late. The last one from before the fault goes on until they arrive."""
+
+    def begin(self) -> None:
+        self._waiting: deque[Any] = deque()
+
+    def act(self, action: Any) -> Any:
+        self._waiting.append(np.array(action)[()])
+        if len(self._waiting) > self.strength:
+            return self._waiting.popleft()
+        return action if self.last_action is None else self.last_action
+
+
+class Bias(Fault):
+    """One feature of a vector reads `strength` nominal deviations too high or too low."""
+
+    def _vectors(self) -> dict[str, gym.spaces.Box]:
+        return {name: box for name, box in self.sensors.items() if not _is_camera(box)}
+
+    def applies(self) -> bool:
+        return bool(self._vectors())
+
+    def begin(self) -> None:
+        features = [(name, i) for name, box in self._vectors().items() for i in range(np.prod(box.shape, dtype=int))]
+        self.struck = features[self.rng.integers(len(features))]
+        self._sign = self.rng.choice([-1, 1])
+
+    def sense(self, name: str, value: Array) -> Array:
+        assert self.struck is not None
+        if name == self.struck[0]:
+            offsets = np.broadcast_to(self.size(name, 0, self._sign * self.strength), value.shape)
+            value.flat[self.struck[1]] += offsets.flat[self.struck[1]]
+        return value
+
+
+class OwnFault(gym.Wrapper[Any, Any, Any, Any]):
+    """Calls the user's `strike(env)` just before step `start`. It changes `env`, or returns a wrapper of it.
+
+    Nothing undoes the change, so an environment serves for one episode.
+    """
+
+    def __init__(self, env: gym.Env[Any, Any], start: int, strike: Callable[[Any], Any]) -> None:
+        super().__init__(env)
+        self._start, self._strike, self._row = start, strike, 0
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        self._row += 1
+        if self._row == self._start and isinstance(wrapped := self._strike(self.env), gym.Env):
+            self.env = wrapped
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, reward, terminated, truncated, info | {"novel": self._row >= self._start}
+
+
+GRADED_FAULTS: dict[str, tuple[type[Fault], tuple[float, ...]]] = {
+    "motor": (Motor, (0.85, 0.7, 0.5)),
+    "delay": (Delay, (1, 2, 4)),
+    "bias": (Bias, (0.1, 0.3, 1)),
+}
+"""The faults that take a strength, and the strengths that a drill tries by default."""
 
 FAULTS: dict[str, type[Fault]] = {
     kind.__name__.lower(): kind for kind in (Noise, Drift, Stuck, Dead, Lag, Occlusion, Weak, Swapped)

@@ -18,6 +18,10 @@ class Trial:
 
     steps: Steps
     onset: int | None
+    terminated: bool = False
+    """Whether the environment ended it, and did not call that a success."""
+    struck: tuple[str, int] | None = None
+    """As in `Fault`."""
 
 
 def trial(
@@ -40,7 +44,8 @@ def trial(
         onset = row if onset is None and info.get("novel") else onset
         if onset is not None and row - onset == window:
             break
-    return Trial(np.frombuffer(b"".join(packed), spaces.dtype(h_size)), onset)
+    terminated = bool(info.get("terminated")) and not info.get("is_success")
+    return Trial(np.frombuffer(b"".join(packed), spaces.dtype(h_size)), onset, terminated, info.get("struck"))
 
 
 def firings(detector: Detector, trials: Iterable[Trial]) -> Iterator[Array]:
