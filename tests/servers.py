@@ -12,11 +12,15 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import httpx
+import numpy as np
+from websockets.sync.client import connect
+
+from offmap.protocol import messages
 
 
 def free_port():
@@ -51,7 +55,7 @@ class Process:
 
     def start(self, wait=True):
         with self._log.open("a") as log:
-            environment = {**os.environ, **self.env}
+            environment = {**os.environ, "XDG_STATE_HOME": str(self.folder / "state"), **self.env}
             self.process = subprocess.Popen(self.command(), stdout=log, stderr=log, env=environment, cwd=self.folder)
         return self.wait() if wait else self
 
@@ -108,13 +112,22 @@ class Redis(Process):
             return connection.recv(64).startswith(b"+PONG")
         return False
 
+    def call(self, *command):
+        import redis
+
+        with redis.Redis.from_url(self.url, socket_timeout=30) as client:
+            return client.execute_command(*command)
+
 
 class Service(Process):
-    """`arguments` are those of `offmap serve`. `http` is a client that carries the operator token, if there is one."""
+    """`arguments` are those of `offmap serve`. `http` has the operator token. `store=False` passes no --store."""
 
     def __init__(self, *arguments, folder, store=None, port=None, env=None, tls=None):
         super().__init__(folder, port, env)
-        self.arguments = [*map(str, arguments), "--store", str(store or self.folder / "halts.db")]
+        self.arguments = [
+            *map(str, arguments),
+            *([] if store is False else ["--store", str(store or self.folder / "halts.db")]),
+        ]
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
         token = self.env.get("OFFMAP_OPERATOR_TOKEN")
         headers = {"Authorization": f"Bearer {token}"} if token else {}
@@ -138,8 +151,11 @@ class Service(Process):
         body = {"agent": agent, "by": "tester", "reason": reason}
         return self.http.post("/v1/halts", json=body).raise_for_status().json()
 
-    def clear(self, halt_id):
-        body = {"by": "tester", "reason": "a test"}
+    def agent(self, name):
+        return next((agent for agent in self.get("/v1/agents") if agent["id"] == name), None)
+
+    def clear(self, halt_id, **more):
+        body = {"by": "tester", "reason": "a test", **more}
         return self.http.post(f"/v1/halts/{halt_id}/clear", json=body).raise_for_status().json()
 
     def metric(self, name, **labels):
@@ -153,6 +169,67 @@ class Service(Process):
     def __exit__(self, *_):
         self.kill()
         self.http.close()
+
+
+class RawAgent:
+    """A websocket client of the toy model that does only what it is told. It vanishes at the end of a `with` block."""
+
+    def __init__(self, service, agent, instance="first", token=None, **hello):
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
+        uri = f"ws{service.url[4:]}/v1/agents/{agent}/stream"
+        self.socket = connect(uri, proxy=None, additional_headers=headers).__enter__()
+        self.send(messages.Hello(messages.VERSION, instance, **hello))
+        self.notices, self.steps = [], 0
+        self.welcome = self.receive()
+
+    def send(self, message):
+        self.socket.send(messages.encode(message))
+
+    def receive(self):
+        while isinstance(message := messages.decode_from_service(self.socket.recv(60)), messages.Notice):
+            self.notices.append(message.halt)
+        return message
+
+    def step(self, action=0, wait=True):
+        self.state = 0.5 * self.state + np.eye(3)[action] if self.steps else np.zeros(3)
+        data = self.welcome.spaces.pack(self.state, action if self.steps else None).tobytes()
+        self.send(messages.Step(self.steps, "model", data))
+        self.steps += 1
+        return self.receive() if wait else None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with suppress(OSError):
+            self.socket.socket.shutdown(socket.SHUT_RDWR)
+        self.socket.close()
+
+
+def fill_store(address, count, active=0):
+    """Novelty halts of `agent-0` to `agent-1999`, a second apart. The newest `active` stand; the others are cleared."""
+    from offmap.protocol.halt import Halt
+    from offmap_service.stores.events import Event
+    from offmap_service.stores.opening import open_store
+
+    def event(n):
+        when, outcome = time.time() - count + n, ("real", "false", None)[n % 3]
+        cleared = {"active": False, "cleared_time": when, "cleared_by": "ana", "cleared_reason": "checked"}
+        halt = Halt(
+            agent=f"agent-{n % 2000}",
+            cause="novelty",
+            reason=f"joint {n % 7} has not moved, in case {n}.",
+            by="offmap",
+            time=when,
+            model="toy",
+            labels={"site": ("north", "south")[n % 2]},
+            **(cleared | {"outcome": outcome} if n < count - active else {}),
+        )
+        return Event(kind="raised", by="offmap", halt=halt)
+
+    with closing(open_store(str(address))) as store:
+        for start in range(0, count, 5000):
+            store.write([event(n) for n in range(start, min(count, start + 5000))])
 
 
 def copy_model(source, folder, threshold_times=None):

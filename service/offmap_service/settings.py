@@ -11,8 +11,10 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from offmap.errors import InputError
 
 
-def _default_store() -> str:
-    return str(Path(platformdirs.user_state_dir("offmap")) / "halts.db")
+def state_folder() -> Path:
+    folder = platformdirs.user_state_path("offmap")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return folder
 
 
 def is_loopback(host: str) -> bool:
@@ -28,12 +30,13 @@ class Settings(BaseSettings):
     host: str = "127.0.0.1"
     port: int = Field(8470, ge=0, le=65535)
     # A Redis address may hold a password.
-    store: str = Field(default_factory=_default_store, min_length=1, repr=False)
+    store: str | None = Field(None, min_length=1, repr=False)
     rule: str | None = None
     device: str = "cpu"
     model_folder: DirectoryPath | None = None
     agent_token: SecretStr | None = None
     operator_token: SecretStr | None = None
+    metrics_token: SecretStr | None = None
     tls_cert: FilePath | None = None
     tls_key: FilePath | None = None
     allow_hosts: str = ""
@@ -68,6 +71,8 @@ class Settings(BaseSettings):
             raise ValueError("a token must be printable ASCII, and not empty")
         if len(set(tokens)) == 1:
             raise ValueError("set both OFFMAP_AGENT_TOKEN and OFFMAP_OPERATOR_TOKEN, to different values")
+        if self.metrics_token is not None and self.metrics_token.get_secret_value().strip() in ("", *tokens):
+            raise ValueError("OFFMAP_METRICS_TOKEN must not be empty, nor the same as another token")
         if not tokens and not is_loopback(self.host):
             raise ValueError(
                 f"serving on {self.host!r} lets other machines in: "

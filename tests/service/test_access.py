@@ -20,6 +20,7 @@ from tests.agents import PATIENT, episode, feed, post_step
 from tests.servers import Service, copy_model, wait_for
 
 TOKENS = {"OFFMAP_AGENT_TOKEN": "agent-s3cret", "OFFMAP_OPERATOR_TOKEN": "operator-s3cret"}
+TOKENS["OFFMAP_METRICS_TOKEN"] = "metrics-s3cret"
 WHY = {"by": "ana", "reason": "a test"}
 
 
@@ -45,7 +46,7 @@ def join(guarded, agent, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", str(guarded.folder / "ca.pem"))
     monkeypatch.setenv("OFFMAP_TOKEN", "agent-s3cret")
     yield lambda **options: offmap.connect(guarded.url, **{"agent": agent, "model": "toy", **PATIENT, **options})
-    wait_for(lambda: not guarded.get("/v1/agents"))
+    wait_for(lambda: not any(each["here"] for each in guarded.get("/v1/agents")))
 
 
 def test_every_route_but_the_probes_needs_its_token(guarded):
@@ -58,7 +59,10 @@ def test_every_route_but_the_probes_needs_its_token(guarded):
                     for token in (None, "Bearer é".encode(), "Bearer agent-s3cret")
                 )
                 assert (missing, wrong, agent == 403) == (401, 401, path not in for_agents), (method, path)
-        assert all(http.get(path).is_success for path in ("/healthz", "/readyz", "/metrics"))
+        assert all(http.get(path).is_success for path in ("/healthz", "/readyz"))
+        for token, status in [("none", 401), ("agent-s3cret", 403), ("metrics-s3cret", 200), ("operator-s3cret", 200)]:
+            assert http.get("/metrics", headers={"Authorization": f"Bearer {token}"}).status_code == status
+        assert http.get("/v1/halts", headers={"Authorization": "Bearer metrics-s3cret"}).status_code == 401
 
 
 def test_an_agent_needs_a_trusted_service_its_token_a_model_and_no_shadow(guarded, join, monkeypatch):
@@ -83,7 +87,14 @@ def test_the_command_uses_the_operator_token(guarded, join, cli):
     assert cli("halts", "list", "--url", guarded.url, "--token", "operator-s3cret").status == 0
 
 
-def test_an_uncalibrated_model_says_so_and_takes_the_agents_own_h(guarded, join, caplog):
+def test_an_uncalibrated_model_admits_agents_only_in_shadow_and_takes_their_own_h(guarded, join, agent):
+    def shadow(seconds):
+        guarded.http.post("/v1/shadows", json={"scope": "agent", "name": agent, "seconds": seconds, **WHY})
+
+    with pytest.raises(offmap.InputError, match="not calibrated"):
+        join(model="raw")
+    assert post_step(guarded, "http", None, np.zeros(3), model="raw").status_code == 409
+    shadow(600)
     with join(model="raw") as monitor:
         verdict = feed(monitor, episode(1, broken_at=1))[-1]
         assert verdict.kl is not None and not verdict.halted and verdict.threshold is None
@@ -92,8 +103,9 @@ def test_an_uncalibrated_model_says_so_and_takes_the_agents_own_h(guarded, join,
             for h in (0, 1)
         ]
         assert kls[0] != kls[1]
-        assert "h is missing" in monitor.step(0, np.ones(3)).reason
-    assert "not calibrated" in caplog.text and "NOT CALIBRATED" in guarded.log
+        shadow(0)
+        assert "not calibrated" in monitor.step(0, np.ones(3), h=np.zeros(16)).reason
+    assert "NOT CALIBRATED" in guarded.log
     assert "not calibrated" in guarded.get("/v1/models")[1]["warning"]
 
 
@@ -101,7 +113,6 @@ def test_limits_on_agents_and_messages(guarded, join):
     with join(agent="one"), join(agent="two"):
         full = post_step(guarded, "three", None, np.zeros(3), model="toy")
         assert full.status_code == 503 and "--max-agents" in full.json()["detail"]
-    assert guarded.http.post("/v1/halts", json={"agent": "a", "by": "b", "reason": "c" * 300_000}).status_code == 413
     headers = {"Authorization": "Bearer agent-s3cret"}
     uri = f"ws{guarded.url[4:]}/v1/agents/big/stream"
     with connect(uri, ssl=guarded.tls, additional_headers=headers, proxy=None) as stream:
@@ -110,6 +121,28 @@ def test_limits_on_agents_and_messages(guarded, join):
         with pytest.raises(ConnectionClosed):
             stream.send(bytes(110_000))
             stream.recv(30)
+
+
+def test_requests_past_a_limit_get_one_line_of_json(service):
+    json_type = {"Content-Type": "application/json"}
+    for request, status, said in [
+        ({"content": b" " * 300_000}, 413, "at most 262144 bytes"),
+        ({"content": iter([b" " * 100_000] * 3)}, 413, "at most 262144 bytes"),
+        ({"content": b"[" * 100_000 + b"]" * 100_000}, 400, "parsing the body"),
+        ({"content": b'{"agent": "a", "reason": "b", "by": ' + b"[" * 900 + b"]" * 900 + b"}"}, 422, "by"),
+        ({"headers": {"X-Filler": "x" * 66_000}}, 431, "at most 65536 bytes"),
+    ]:
+        answer = service.http.post("/v1/halts", **{"headers": json_type} | request)
+        assert answer.status_code == status and said in answer.json()["detail"]
+    assert all(service.http.get("/healthz", headers={"X-Filler": "x" * 60_000}).is_success for _ in range(3))
+
+
+def test_the_command_trusts_the_systems_authorities(guarded, cli, monkeypatch):
+    arguments = "halts", "list", "--url", guarded.url, "--token", "operator-s3cret"
+    assert "CERTIFICATE_VERIFY_FAILED" in cli(*arguments).err
+    system_has_it = lambda context, *_: context.load_verify_locations(guarded.folder / "ca.pem")  # noqa: E731
+    monkeypatch.setattr(ssl.SSLContext, "load_default_certs", system_has_it)
+    assert cli(*arguments).status == 0
 
 
 def test_other_sites_pages_are_kept_out(service):
@@ -133,6 +166,7 @@ def test_other_sites_pages_are_kept_out(service):
         (["--store", "postgres://db"], "a store is"),
         (["--store", "redis://:s3cret@127.0.0.1:1?typo=1"], "a Redis address"),
         (["--store", __file__], "not a database"),
+        (["--store", "redis+sentinel://127.0.0.1:1"], "not supported"),
         (["nope"], "unknown model nope"),
     ],
 )

@@ -102,9 +102,9 @@ def test_waiting_steps_share_a_batch_and_neither_failure_nor_overload_passes_for
         assert f'offmap_unscored_steps_total{{reason="{reason}"}} 1.0' in metrics
 
 
-def test_short_lived_ids_leave_agents_tapes_and_metrics_bounded(toy, tmp_path, monkeypatch):
+def test_short_lived_ids_leave_agents_histories_and_metrics_bounded(toy, tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "DISPLACE_SECONDS", 0)
-    monkeypatch.setattr(registry, "_TAPE_BYTES", 200_000)
+    monkeypatch.setattr(registry, "_HISTORY_BYTES", 200_000)
     monkeypatch.setattr(gauges, "MAX_AGENT_SERIES", 20)
 
     async def scenario():
@@ -114,8 +114,8 @@ def test_short_lived_ids_leave_agents_tapes_and_metrics_bounded(toy, tmp_path, m
                 assert (await step(f"short-{number}")).is_success
                 assert (await step("steady", first=number == 0)).is_success
             sessions = service.registry.sessions
-            assert len(sessions) == 50 and "halted" not in sessions and len(sessions["steady"].tape.entries) == 64
-            assert 0 < sum(session.tape is not None for session in sessions.values()) < 30
+            assert len(sessions) == 50 and "halted" not in sessions and len(sessions["steady"].history.entries) == 64
+            assert 0 < sum(session.history is not None for session in sessions.values()) < 30
             assert (await step("halted")).json()["halted"]
             metrics = (await http.get("/metrics")).text
             assert metrics.count("offmap_agent_halted{") == 20 and 'offmap_agent_halted{agent="halted"' in metrics

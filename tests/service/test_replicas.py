@@ -3,6 +3,7 @@
 import json
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -10,7 +11,7 @@ import pytest
 
 import offmap
 from tests.agents import PATIENT, episode, feed, post_rows, post_step
-from tests.servers import Redis, Service, copy_model, wait_for
+from tests.servers import RawAgent, Redis, Service, copy_model, wait_for
 
 pytestmark = pytest.mark.needs("redis-server")
 WHY = {"by": "ana", "reason": "a test"}
@@ -43,15 +44,40 @@ def test_a_fleet_halt_reaches_everyone_and_its_clearing_leaves_single_halts(pair
         assert wait_for(lambda: stops)[0].halt_id == fleet["id"]
         assert post_rows(pair.a, f"{agent}-late", episode(0))[0]["halt_id"] == fleet["id"]
 
-        assert not pair.b.get(f"/v1/halts/{fleet['id']}")["confirmed"]
-        pair.b.http.post(f"/v1/halts/{fleet['id']}/confirm", json={"agent": f"{agent}-http"}).raise_for_status()
-        wait_for(lambda: pair.b.get(f"/v1/halts/{fleet['id']}")["confirmed"])
-        assert not pair.a.get(f"/v1/halts/{fleet['id']}")["confirmed"]
+        path, waiting = f"/v1/halts/{fleet['id']}", [f"{agent}-http", f"{agent}-late"]
+        while waiting:
+            wait_for(lambda: all(each.get(path)["unconfirmed"] == waiting for each in (pair.a, pair.b)))
+            assert not pair.a.get(path)["confirmed"] and not pair.b.get(path)["confirmed"]
+            # Both through one replica, though one of them steps on the other.
+            pair.b.http.post(f"{path}/confirm", json={"agent": waiting.pop()}).raise_for_status()
+        wait_for(lambda: pair.a.get(path)["confirmed"] and pair.b.get(path)["confirmed"])
+        assert pair.a.get(path)["stopped"] == [agent, f"{agent}-http", f"{agent}-late"]
 
         pair.a.clear(fleet["id"])
         assert monitor.wait_until_cleared(30) and not feed(monitor, episode(0))[0].halted
         assert post_rows(pair.b, f"{agent}-http", episode(0))[0]["halt_id"] == single["halt_id"]
     wait_for(lambda: pair.a.http.get(f"/v1/halts/{single['halt_id']}/evidence").is_success)
+
+
+def test_an_agent_is_seen_from_every_replica_and_may_move_but_not_vanish(pair, agent):
+    with RawAgent(pair.a, agent) as first:
+        first.step()
+        wait_for(lambda: (seen := pair.b.agent(agent)) and seen["nearness_peak"] is not None and not seen["here"])
+        assert pair.b.halt(f"{agent}x")["similar"][0] == agent
+    with RawAgent(pair.b, agent) as moved:
+        assert moved.step().halt is None
+    with RawAgent(pair.a, agent, instance="restarted") as restarted:
+        assert restarted.step().halt.cause == "unreachable"
+    assert len(pair.a.halts(agent)) == 1
+
+
+def test_of_two_opposite_clears_on_two_replicas_one_is_refused(pair, agent):
+    path = f"/v1/halts/{pair.a.halt(agent)['id']}/clear"
+    clears = [(pair.a, {"by": "ana", "outcome": "real"}), (pair.b, {"by": "bob", "outcome": "false"})]
+    with ThreadPoolExecutor(2) as pool:
+        answers = list(pool.map(lambda each: each[0].http.post(path, json=WHY | each[1]), clears))
+    won, lost = sorted(answers, key=lambda answer: answer.status_code)
+    assert (won.status_code, lost.status_code) == (200, 409) and won.json()["cleared_by"] in lost.json()["detail"]
 
 
 def test_events_stream_from_any_replica_and_resume(pair, agent):

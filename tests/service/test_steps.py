@@ -150,7 +150,7 @@ def last_words(socket):
 
 
 @pytest.mark.parametrize(
-    ("messages", "said", "halts"),
+    ("frames", "said", "halts"),
     [
         (lambda _: [messages.Step(1, "model", ZEROS)], "step before reset", 0),
         (lambda _: [messages.Step(0, "model", b"abc")], "has 3 bytes", 0),
@@ -160,11 +160,11 @@ def last_words(socket):
         (lambda detector: [restore(detector, b"abcd")], "the state has 4 bytes", 0),
     ],
 )
-def test_a_bad_frame_is_the_close_reason(service, agent, messages, said, halts):
+def test_a_bad_frame_is_the_close_reason(service, agent, frames, said, halts):
     with connect(f"ws{service.url[4:]}/v1/agents/{agent}/stream", proxy=None) as socket:
         socket.send(HELLO)
         detector = messages.decode_from_service(socket.recv(30)).terms["model"].judge
-        for message in messages(detector):
+        for message in frames(detector):
             socket.send(message if isinstance(message, bytes) else messages.encode(message))
         close = last_words(socket)
     assert close.code == 1008 and said in close.reason and len(service.halts(agent)) == halts

@@ -51,7 +51,7 @@ def test_a_halt_and_its_events_are_written_together_and_once(store, address):
     assert start.active == [] and store.events(start.cursor, 10, 0.01) == []
     assert store.write([raised(one), raised(one)]) == [one] == store.write([raised(one)])
     with closing(open_store(address)) as other:
-        assert other.snapshot().active == [one] == [other.halt(one.id)] and other.halt("nope") is None
+        assert other.snapshot().active == [one] == other.halts([one.id, "nope"])
         other.write([confirmed(one, "arm")])
     [done] = store.write([cleared(one, "bo", "fixed", "real")])
     assert (done.active, done.confirmed, done.cleared_by, done.outcome) == (False, True, "bo", "real")
@@ -60,7 +60,7 @@ def test_a_halt_and_its_events_are_written_together_and_once(store, address):
     events = store.events(start.cursor, 10)
     assert [(each.kind, each.by) for each in events] == [("raised", "ana"), ("confirmed", "arm"), ("cleared", "bo")]
     assert store.events(events[0].id, 1) == events[1:2] and store.latest_events(2) == events[:0:-1]
-    assert store.snapshot() == (events[-1].id, [], [])
+    assert store.snapshot()[:3] == (events[-1].id, [], [])
 
 
 def test_of_simultaneous_clears_one_counts(store, address):

@@ -3,16 +3,17 @@
 import json
 from pathlib import Path
 from typing import Any, get_args
-from urllib.parse import quote
 
 import click
 
-from offmap.commands.remote import Command, Remote, as_json, clock, plain, remote_command, show, signed
+from offmap.commands.evidence import download_evidence, halt_path, save_evidence
+from offmap.commands.remote import Command, Remote, as_json, clock, login, plain, remote_command, show, signed
 from offmap.errors import InputError
-from offmap.files import write_atomically
-from offmap.protocol.halt import FLEET, Cause
+from offmap.protocol.halt import FLEET, Cause, Outcome
 
 _CLEARED_AT_ONCE = 1000
+_LIST_SECONDS = 60
+_NAMED = 20
 
 
 def _filters(command: Command) -> Command:
@@ -38,25 +39,45 @@ def halts() -> None:
 @halts.command("list")
 @click.option("--all", "cleared_too", is_flag=True, help="Include cleared halts.")
 @_filters
-@click.option("--group-by", multiple=True, metavar="cause|model|agent|label:NAME", help="Count them by this.")
+@click.option("--outcome", type=click.Choice(["real", "false", "none"]), help="Only cleared halts that were so marked.")
+@click.option("--search", "q", metavar="WORDS", help="Only halts whose id, names, labels or reasons have these words.")
+@click.option("--limit", type=click.IntRange(min=1), default=1000, help="How many cleared halts, at most.")
+@click.option("--group-by", multiple=True, metavar="cause|model|agent|finding|label:NAME", help="Count them by this.")
 @as_json
 @remote_command
 def list_halts(remote: Remote, cleared_too: bool, group_by: tuple[str, ...], as_json: bool, **filters: Any) -> None:
     """Show the halts in force, newest first."""
+    cleared_too = cleared_too or filters["outcome"] is not None
     query = _given(filters | {"active": None if cleared_too else True})
     nothing = "no halts" if cleared_too else "no active halts"
     if group_by:
         groups = remote.call("GET", "/v1/halts/groups", params=query | {"by": group_by}).json()
         counts = ([*(group["key"][by] for by in group_by), group["count"]] for group in groups)
         show(groups, as_json, nothing, [*group_by, "halts"], counts)
-    else:
-        found = remote.call("GET", "/v1/halts", params=query).json()
-        show(found, as_json, nothing, ["id", "agent", "since", "cause", "state", "reason"], map(_row, found))
+        return
+    found = remote.call("GET", "/v1/halts", _LIST_SECONDS, params=query).json()
+    show(found, as_json, nothing, ["id", "agent", "since", "cause", "finding", "state", "reason"], map(_row, found))
+    for halt in () if as_json else found:
+        if halt["agent"] == FLEET and halt["unconfirmed"]:
+            click.echo(plain(f"not confirmed for halt {halt['id']}: {_some(halt['unconfirmed'])}"))
+    if sum(not halt["active"] for halt in found) == filters["limit"]:
+        click.echo(f"offmap: these are the last {filters['limit']} cleared halts; --limit shows more", err=True)
 
 
 def _row(halt: dict[str, Any]) -> list[object]:
-    state = "cleared" if not halt["active"] else "stopped" if halt["confirmed"] else "UNCONFIRMED"
-    return [halt["id"], halt["agent"], clock(halt["time"]), halt["cause"], state, halt["reason"]]
+    if not halt["active"]:
+        state = f"cleared by {halt['cleared_by']}" + (f" ({halt['outcome']})" if halt["outcome"] else "")
+    elif halt["confirmed"]:
+        state = "stopped"
+    else:
+        state = "UNCONFIRMED" + {"lost": " (lost)", "absent": " (not connected)"}.get(halt["presence"], "")
+    found = halt["finding"]
+    finding = found and " ".join(filter(None, (found["kind"], found["feature"] or found["key"])))
+    return [halt["id"], halt["agent"], clock(halt["time"]), halt["cause"], finding, state, halt["reason"]]
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
 
 
 @halts.command("raise")
@@ -71,17 +92,23 @@ def raise_halt(remote: Remote, agent: str | None, fleet: bool, as_json: bool, **
         raise InputError("name one AGENT, or pass --fleet")
     response = remote.call("POST", "/v1/halts", json={"agent": FLEET if fleet else agent, **signature})
     halt = response.json()
-    whom = "the fleet" if halt["agent"] == FLEET else halt["agent"]
-    click.echo(json.dumps(halt) if as_json else plain(f"halt {halt['id']} stops {whom}"))
+    if halt["presence"] in ("lost", "absent"):
+        said = f"halt {halt['id']} has stopped nothing: it holds {agent} only once that connects"
+    else:
+        said = f"halt {halt['id']} stops {'the fleet' if halt['agent'] == FLEET else agent}"
+    click.echo(json.dumps(halt) if as_json else plain(said))
     if response.status_code == 202:
         click.echo("offmap: the store is down, so only the replica that answered has this halt so far", err=True)
-    if halt["agent"] != FLEET and halt["model"] is None:
-        click.echo(plain(f"offmap: no agent {halt['agent']} is on the replica that answered: check the id"), err=True)
+    if halt["presence"] == "lost":
+        click.echo(plain(f"offmap: agent {agent} is lost and may still be moving: stop it by hand"), err=True)
+    if halt["presence"] == "absent":
+        hint = f" (did you mean {' or '.join(halt['similar'])}?)" if halt["similar"] else ""
+        click.echo(plain(f"offmap: no agent {agent} is connected: check the id{hint}"), err=True)
 
 
 @halts.command()
 @click.argument("ids", nargs=-1, metavar="[ID]...")
-@click.option("--all", "everything", is_flag=True, help="Clear every halt now in force.")
+@click.option("--all", "everything", is_flag=True, help="Clear the halts in force, but not other operators'.")
 @_filters
 @click.option("--outcome", type=click.Choice(["real", "false"]), help="Whether the world had really changed.")
 @signed
@@ -89,30 +116,92 @@ def raise_halt(remote: Remote, agent: str | None, fleet: bool, as_json: bool, **
 def clear(
     remote: Remote, ids: tuple[str, ...], everything: bool, outcome: str | None, by: str, reason: str, **filters: Any
 ) -> None:
-    """Permit halted agents to restart. Give the halts' ids, or filters for those now in force."""
+    """Permit halted agents to restart. Give the halts' ids, or filters for those now in force.
+
+    Filters leave other operators' halts standing, unless one of them is --cause operator.
+    """
     if bool(ids) == bool(everything or _given(filters)):
         raise InputError("name the halts to clear: either by id, or with --all, --agent, --cause, --model or --label")
-    if not ids:
-        found = remote.call("GET", "/v1/halts", params=_given(filters) | {"active": True}).json()
-        ids = tuple(halt["id"] for halt in found)
-    if not ids:
-        click.echo("no active halt matches")
+    ids = ids or _matching(remote, by, filters)
     for start in range(0, len(ids), _CLEARED_AT_ONCE):
         body = {"ids": ids[start : start + _CLEARED_AT_ONCE], "by": by, "reason": reason, "outcome": outcome}
         for halt in remote.call("POST", "/v1/halts/clear", json=body).json():
-            click.echo(plain(f"halt {halt['id']} of {halt['agent']} is cleared"))
+            click.echo(plain(_cleared(halt, by)))
+
+
+def _matching(remote: Remote, by: str, filters: dict[str, Any]) -> tuple[str, ...]:
+    ids = []
+    found = remote.call("GET", "/v1/halts", _LIST_SECONDS, params=_given(filters) | {"active": True}).json()
+    for halt in found:
+        if halt["cause"] == "operator" and halt["by"] != by and filters["cause"] != "operator":
+            whose = f"halt {halt['id']} of {halt['agent']} stands, because {halt['by']} ordered it ({halt['reason']})"
+            click.echo(plain(f"{whose}: clear it by its id, or with --cause operator"))
+        else:
+            ids.append(halt["id"])
+    if not found:
+        click.echo("no active halt matches")
+    return tuple(ids)
+
+
+def _cleared(halt: dict[str, Any], by: str) -> str:
+    state = "is cleared" if halt["cleared_by"] == by else f"was already cleared by {halt['cleared_by']}"
+    said = f"halt {halt['id']} of {halt['agent']} {state}"
+    if not halt["held_by"]:
+        return said
+    other, more = halt["held_by"][0], halt["held_by_count"] - 1
+    whom = "the fleet" if other["agent"] == FLEET else other["agent"]
+    said += f", but halt {other['id']} ({other['reason']}) still holds {whom}"
+    return f"{said}, and {more} more stand" if more else said
 
 
 @halts.command()
 @click.argument("halt_id", metavar="ID")
-@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="[default: halt-ID.npz]")
+@click.argument("outcome", type=click.Choice(["real", "false", "none"]))
+@signed
 @remote_command
-def evidence(remote: Remote, halt_id: str, out: Path | None) -> None:
-    """Download the steps that led to a halt. `offmap replay` reads the file."""
-    safe_id = quote(halt_id, safe="", errors="replace")
-    out = out or Path(f"halt-{safe_id}.npz")
-    write_atomically(out, remote.call("GET", f"/v1/halts/{safe_id}/evidence").content)
-    click.echo(f"wrote {out}")
+def mark(remote: Remote, halt_id: str, outcome: str, **signature: str) -> None:
+    """Correct the outcome of a cleared halt. Its earlier outcomes stay on record."""
+    body = {"outcome": None if outcome == "none" else outcome, **signature}
+    halt = remote.call("POST", f"{halt_path(halt_id)}/outcome", json=body).json()
+    click.echo(plain(f"halt {halt['id']} of {halt['agent']} is marked {outcome}"))
+
+
+@halts.command()
+@click.argument("halt_id", metavar="[ID]", required=False)
+@click.option("--outcome", type=click.Choice(["real", "false"]), help="In place of ID: all halts that were so marked.")
+@click.option("--model", help="With --outcome: only this model's halts.")
+@click.option("--out", type=click.Path(path_type=Path), help="The file, or with --outcome the folder.")
+@remote_command
+def evidence(remote: Remote, halt_id: str | None, outcome: Outcome | None, model: str | None, out: Path | None) -> None:
+    """Download the steps that led to a halt, by default to halt-ID.npz. `offmap replay` reads the file."""
+    if halt_id is not None and outcome is None and model is None:
+        click.echo(plain(f"wrote {save_evidence(remote, halt_id, out)}"))
+    elif halt_id is None and outcome is not None:
+        folder = out or Path(f"{outcome}-halts")
+        click.echo(
+            plain(f"{folder} has the evidence of {len(download_evidence(remote, outcome, folder, model))} halts")
+        )
+    else:
+        raise InputError("name either one halt by its ID, or many with --outcome")
+
+
+@halts.command()
+@click.option("--dismiss", "agents", multiple=True, metavar="AGENT", help="Take it off the list; may be repeated.")
+@click.option("--by", default=login, show_default="your login", help="Your name.")
+@click.option("--reason", help="With --dismiss: why, for the audit trail.")
+@as_json
+@remote_command
+def lost(remote: Remote, agents: tuple[str, ...], by: str, reason: str | None, as_json: bool) -> None:
+    """Show the agents that left without closing. A fleet halt is unconfirmed until they are dismissed."""
+    if agents and not reason:
+        raise InputError("--dismiss needs --reason")
+    if agents:
+        body = {"agents": agents, "by": by, "reason": reason}
+        if others := set(agents) - set(remote.call("POST", "/v1/agents/dismiss", json=body).json()["dismissed"]):
+            raise InputError(plain(f"not lost, so not dismissed: {_some(sorted(others))}"))
+    found = [agent for agent in remote.call("GET", "/v1/agents").json() if agent["status"] == "lost"]
+    rows = ([each["id"], each["model"], clock(each["last_seen"]), each["halt_id"]] for each in found)
+    show(found, as_json, "no agent is lost", ["agent", "model", "last seen", "halt"], rows)
 
 
 @halts.command()
@@ -138,9 +227,9 @@ def shadow(remote: Remote, agent: str | None, model: str | None, minutes: float,
 @as_json
 @remote_command
 def shadows(remote: Remote, as_json: bool) -> None:
-    """Show where operators have set shadow mode."""
+    """Show where shadow mode is on, by an operator's order or an agent's own choice."""
     found = remote.call("GET", "/v1/shadows").json()
-    rows = ([each["scope"], each["name"], clock(each["until"]), each["by"], each["reason"]] for each in found)
+    rows = ([each["scope"], each["name"], _until(each), each["by"], each["reason"]] for each in found)
     show(found, as_json, "no shadow mode is set", ["scope", "name", "until", "by", "reason"], rows)
 
 
@@ -155,10 +244,15 @@ def audit(remote: Remote, limit: int, as_json: bool) -> None:
     show(events, as_json, "no events", ["time", "event", "of", "by", "reason"], rows)
 
 
+def _until(shadow: dict[str, Any]) -> str:
+    return "it leaves" if shadow["until"] is None else clock(shadow["until"])
+
+
 def _subject(event: dict[str, Any]) -> str:
     if halt := event["halt"]:
         return f"{halt['id']} ({halt['agent']})"
     if shadow := event["shadow"]:
-        return f"{shadow['scope']} {shadow['name']} until {clock(shadow['until'])}"
-    swap = event["swap"]
-    return f"{swap['name']} to {[swap['name'], *swap['history']][-1]}"
+        return f"{shadow['scope']} {shadow['name']} until {_until(shadow)}"
+    if swap := event["swap"]:
+        return f"{swap['name']} to {[swap['name'], *swap['history']][-1]}"
+    return f"agent {event['agent']}"

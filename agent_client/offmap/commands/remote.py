@@ -3,9 +3,13 @@
 import functools
 import getpass
 import json
+import shutil
+import ssl
+import sys
+import textwrap
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import click
 
@@ -18,18 +22,33 @@ if TYPE_CHECKING:
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
+class NotFound(InputError):
+    """The service has no such thing."""
+
+
 class Remote:
+    """A running service. Use it in a `with` block."""
+
     def __init__(self, url: str, token: str | None) -> None:
         self._url = service_url(url, "http")
         self._headers = authorization(token)
+
+    def __enter__(self) -> Self:
+        import httpx
+
+        # As agents connect: without the system's proxy, and with the system's authorities, not certifi's.
+        verify = self._url.startswith("https") and ssl.create_default_context()
+        self._client = httpx.Client(transport=httpx.HTTPTransport(verify=verify), headers=self._headers)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._client.close()
 
     def call(self, method: str, path: str, seconds: float = 15, **arguments: Any) -> "httpx.Response":
         import httpx
 
         try:
-            # Not through the system's proxy, as agents' connections are not.
-            with httpx.Client(transport=httpx.HTTPTransport(), headers=self._headers, timeout=seconds) as client:
-                response = client.request(method, self._url + path, **arguments)
+            response = self._client.request(method, self._url + path, timeout=seconds, **arguments)
         except httpx.HTTPError as error:
             raise OffmapError(f"no answer from the service at {self._url}: {str(error) or 'timed out'}") from error
         except (httpx.InvalidURL, UnicodeError) as error:
@@ -37,7 +56,9 @@ class Remote:
         if not response.headers.get("content-type", "").startswith(("application/json", "application/octet-stream")):
             raise OffmapError(f"{self._url} answered HTTP {response.status_code}, and not as offmap does")
         if not response.is_success:
-            raise InputError(plain(response.json().get("detail", f"HTTP {response.status_code}")))
+            raise (NotFound if response.status_code == 404 else InputError)(
+                plain(response.json().get("detail", f"HTTP {response.status_code}"))
+            )
         return response
 
 
@@ -48,12 +69,13 @@ def remote_command(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--token", envvar=["OFFMAP_OPERATOR_TOKEN", "OFFMAP_TOKEN"], show_envvar=True, help="Its token.")
     @functools.wraps(command)
     def with_remote(url: str, token: str | None, **arguments: Any) -> None:
-        command(Remote(url, token), **arguments)
+        with Remote(url, token) as remote:
+            command(remote, **arguments)
 
     return with_remote
 
 
-def _login() -> str:
+def login() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):
@@ -61,7 +83,7 @@ def _login() -> str:
 
 
 def signed(command: Command) -> Command:
-    by = click.option("--by", default=_login, show_default="your login", help="Your name.")
+    by = click.option("--by", default=login, show_default="your login", help="Your name.")
     return by(click.option("--reason", required=True, help="Why, for the audit trail.")(command))
 
 
@@ -70,7 +92,8 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print the servic
 
 def plain(value: object) -> str:
     """Others' text, without the characters that would steer a terminal."""
-    return "-" if value is None else "".join(char if char.isprintable() else " " for char in str(value))
+    text = "-" if value is None else str(value)
+    return text if text.isprintable() else "".join(char if char.isprintable() else " " for char in text)
 
 
 def clock(seconds: float) -> str:
@@ -78,21 +101,17 @@ def clock(seconds: float) -> str:
 
 
 def show(answer: Any, as_json: bool, nothing: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Only the last column wraps, so that ids can be copied."""
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    """Only the last column wraps, so that ids can be copied. rich's tables take minutes for a fleet's halts."""
+    from rich.cells import cell_len
 
     if as_json or not answer:
         click.echo(json.dumps(answer) if as_json else nothing)
         return
-    cells = [[Text(plain(value)) for value in row] for row in rows]
-    table = Table(box=None, pad_edge=False)
-    for column in columns:
-        table.add_column(Text(plain(column)), no_wrap=column != columns[-1], overflow="fold")
-    for row in cells:
-        table.add_row(*row)
-    console = Console()
-    unwrapped = console.measure(table, options=console.options.update(width=1 << 14)).maximum
-    least = unwrapped - max(row[-1].cell_len for row in cells) + 30
-    Console(width=max(console.width, least) if console.is_terminal else unwrapped).print(table)
+    table = [[plain(value) for value in row] for row in (columns, *rows)]
+    widths = [max(cell_len(row[column]) for row in table) + 2 for column in range(len(columns) - 1)]
+    room = max(30, shutil.get_terminal_size().columns - sum(widths)) if sys.stdout.isatty() else sys.maxsize
+    lines = []
+    for *cells, last in table:
+        start = "".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True))
+        lines.append(start + f"\n{' ' * sum(widths)}".join(textwrap.wrap(last, room) if len(last) > room else [last]))
+    click.echo("\n".join(lines))

@@ -1,13 +1,14 @@
-"""The agents on this replica. HTTP agents never say goodbye, so they and their tapes are forgotten in time."""
+"""The agents on this replica. An HTTP agent has no connection to close, so it is removed once it has gone quiet."""
 
 import asyncio
 import time
 from collections import OrderedDict
+from collections.abc import Callable
 
 from offmap.protocol.halt import FLEET, Halt
 from offmap.protocol.history import StepHistory
 from offmap.protocol.messages import HISTORY_STEPS
-from offmap_service.agents.session import Peer, Session
+from offmap_service.agents.session import Leaving, Peer, Session
 from offmap_service.errors import Refused, Unavailable
 from offmap_service.state.active_halts import ActiveHalts
 
@@ -15,21 +16,23 @@ FORGET_SECONDS = 600.0
 DISPLACE_SECONDS = 2.0
 """An HTTP agent that has been quiet for this long gives way to an agent that needs its id or its place."""
 _HANDOVER_SECONDS = 0.5
-_TAPE_BYTES = 64 << 20
-_LONGEST_TAPE_BYTES = 8 << 20
+_HISTORY_BYTES = 64 << 20
+_LONGEST_HISTORY_BYTES = 8 << 20
 
 
 class AgentRegistry:
     def __init__(self, active_halts: ActiveHalts, max_agents: int) -> None:
         self.sessions: dict[str, Session] = {}
+        self.on_leave: Callable[[Session, Leaving], None] = lambda session, how: None
+        self.on_hold: Callable[[Session], None] = lambda session: None
         self._active_halts = active_halts
         self._max_agents = max_agents
         self._http: OrderedDict[str, Session] = OrderedDict()
-        self._tapes: OrderedDict[Session, int] = OrderedDict()
-        self._tape_bytes = 0
+        self._histories: OrderedDict[Session, int] = OrderedDict()
+        self._history_bytes = 0
 
     async def await_handover(self, agent: str, peer: Peer | None) -> None:
-        """Give the id's present holder time to prove gone: a restarted agent may overtake its own goodbye."""
+        """Give the id's present holder time to prove gone: a restarted agent may connect before its close arrives."""
         start = time.monotonic()
         while (other := self.sessions.get(agent)) and not (_gives_way(other, peer) or other.peer is peer):
             if time.monotonic() - start > _HANDOVER_SECONDS + (0 if other.peer else DISPLACE_SECONDS):
@@ -51,38 +54,40 @@ class AgentRegistry:
             self._http[session.agent] = session
         session.hold(self._active_halts.standing(session.agent))
 
-    def remove(self, session: Session) -> None:
+    def remove(self, session: Session, how: Leaving = "sent away") -> None:
         if self.sessions.get(session.agent) is session:
             del self.sessions[session.agent]
             self._http.pop(session.agent, None)
-        self.drop_tape(session)
+            self.on_leave(session, "closed" if session.peer is None and session.at_rest else how)
+        self.drop_history(session)
 
     def forget_quiet(self) -> None:
         for session in [s for s in self._http.values() if s.idle_seconds > FORGET_SECONDS]:
             self.remove(session)
 
-    def tape(self, session: Session, entry_bytes: int) -> StepHistory:
-        """The tape of an HTTP agent that is taking a step. The quietest agents' tapes make room for it."""
+    def history(self, session: Session, entry_bytes: int) -> StepHistory:
+        """The history of an HTTP agent that is taking a step. The quietest agents' histories make room for it."""
         if session.agent in self._http:
             self._http.move_to_end(session.agent)
-        if session.tape is None:
-            length = min(HISTORY_STEPS, max(2, _LONGEST_TAPE_BYTES // entry_bytes))
-            while self._tapes and self._tape_bytes + length * entry_bytes > _TAPE_BYTES:
-                self.drop_tape(next(iter(self._tapes)))
-            session.tape, self._tapes[session] = StepHistory(session.source, length), length * entry_bytes
-            self._tape_bytes += length * entry_bytes
-        self._tapes.move_to_end(session)
-        return session.tape
+        if session.history is None:
+            length = min(HISTORY_STEPS, max(2, _LONGEST_HISTORY_BYTES // entry_bytes))
+            while self._histories and self._history_bytes + length * entry_bytes > _HISTORY_BYTES:
+                self.drop_history(next(iter(self._histories)))
+            session.history, self._histories[session] = StepHistory(session.source, length), length * entry_bytes
+            self._history_bytes += length * entry_bytes
+        self._histories.move_to_end(session)
+        return session.history
 
-    def drop_tape(self, session: Session) -> None:
-        self._tape_bytes -= self._tapes.pop(session, 0)
-        session.tape = None
+    def drop_history(self, session: Session) -> None:
+        self._history_bytes -= self._histories.pop(session, 0)
+        session.history = None
 
     def spread(self, halt: Halt) -> None:
         """Pass on that `halt` was raised or cleared."""
         for agent in list(self.sessions) if halt.agent == FLEET else [halt.agent]:
             if session := self.sessions.get(agent):
                 session.hold(self._active_halts.standing(agent))
+                self.on_hold(session)
                 if session.peer is not None:
                     session.peer.notify()
 
@@ -90,7 +95,7 @@ class AgentRegistry:
 def _gives_way(session: Session, peer: Peer | None) -> bool:
     if session.peer is None:
         return _displaceable(session)
-    return peer is not None and peer.instance == session.peer.instance
+    return peer is not None and peer.hello.instance == session.instance
 
 
 def _displaceable(session: Session) -> bool:

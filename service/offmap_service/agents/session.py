@@ -4,26 +4,31 @@ import asyncio
 import math
 import time
 from array import array
+from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol, TypeAlias
 
-from offmap.protocol.halt import Halt
+from offmap.protocol.halt import Halt, new_id
 from offmap.protocol.history import StepHistory
-from offmap.protocol.messages import Reply, Source, Terms
+from offmap.protocol.messages import Hello, Reply, Source, Terms
 from offmap.protocol.verdict import Verdict, under, verdict_of
 from offmap_models.monitoring.agent_state import AgentState
+from offmap_service.agents.sender import Sender
 from offmap_service.models.served_models import LoadedModel, Served
+from offmap_service.stores.fleet import AgentRecord, Reading
 
-Status: TypeAlias = Literal["ok", "warning", "would_halt", "halted", "cleared", "silent"]
+Status: TypeAlias = Literal["ok", "warning", "would_halt", "halted", "cleared", "silent", "lost"]
+Leaving: TypeAlias = Literal["closed", "sent away", "dropped"]
 
 TRACE_STEPS = 200
-TRACE_COLUMNS = ("time", "step", "kl", "kl_bound", "cusum")
+TRACE_COLUMNS = ("time", "step", "kl", "kl_bound", "cusum", "nearness")
+PEAK_SECONDS = 60.0
 
 
 class Peer(Protocol):
     """The websocket of a session."""
 
-    instance: str
+    hello: Hello
 
     def notify(self) -> None:
         """The agent's halts have changed."""
@@ -37,11 +42,18 @@ class Session:
     agent: str
     served: Served
     version: LoadedModel
-    """What judges it. After a swap this lags behind `served` until the agent has been warmed up."""
+    """What scores it. After a swap this lags behind `served` until the agent has been warmed up."""
     labels: dict[str, str]
     shadow: bool
     peer: Peer | None = None
+    connection: str = field(default_factory=new_id)
     source: Source = "model"
+    at_rest: bool = True
+    """From the client's word that an episode is over, until its next step."""
+    has_acted: bool = False
+    """Whether this process has sent a step, on this connection or an earlier one."""
+    stopped: bool = False
+    """Whether it has confirmed the halt that holds it."""
     position: AgentState | None = None
     held: Halt | None = None
     """As in the client's latch: the first standing halt, or the cleared one that awaits a reset."""
@@ -51,12 +63,35 @@ class Session:
     seen: float = field(default_factory=time.monotonic)
     would_halt: bool = False
     """Whether shadow mode has spared it in this episode."""
+    fired: bool = False
+    """Whether the rule fired at the latest step."""
+    nearness: float | None = None
+    peaks: deque[tuple[float, float]] = field(default_factory=deque)
+    """Falling values of `nearness`, each the highest since its second."""
     trace: "array[float]" = field(default_factory=lambda: array("d"))
-    # A websocket client keeps its own tape and sends one step at a time. For HTTP, the service sees to both.
-    tape: StepHistory | None = None
+    # A websocket client keeps its own history and sends its steps in order. For HTTP, the service sees to both.
+    history: StepHistory | None = None
     turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     seq: int | None = None
     checksum: int = 0
+    sender: Sender = field(default_factory=Sender)
+
+    @property
+    def instance(self) -> str | None:
+        return self.peer.hello.instance if self.peer else None
+
+    @property
+    def step(self) -> int | None:
+        return self.latest[0].step if self.latest else None
+
+    @property
+    def last_seen(self) -> float:
+        return time.time() - self.idle_seconds
+
+    @property
+    def nearness_peak(self) -> float | None:
+        oldest = time.monotonic() - PEAK_SECONDS
+        return next((value for second, value in self.peaks if second >= oldest), None)
 
     @property
     def idle_seconds(self) -> float:
@@ -74,16 +109,52 @@ class Session:
     def rearm(self) -> None:
         self.would_halt = False
         if self.held is not None and not self.held.active:
-            self.held = None
+            self.held, self.stopped = None, False
 
-    def note(self, reply: Reply) -> None:
+    def note(self, reply: Reply, nearness: float | None) -> None:
         terms, trace = self.version.terms[self.source], self.trace
         self.latest, self.seen = (reply, terms), time.monotonic()
         scores, nan = dict(zip(terms.names, reply.scores, strict=False)), math.nan
         cusum = nan if reply.cusum is None else reply.cusum
-        trace.extend((time.time(), reply.step, scores.get("kl", nan), scores.get("kl_bound", nan), cusum))
+        kl, kl_bound, near = scores.get("kl", nan), scores.get("kl_bound", nan), nan if nearness is None else nearness
+        trace.extend((time.time(), reply.step, kl, kl_bound, cusum, near))
+        self.nearness = nearness
+        if nearness is not None:
+            self._note_peak(nearness, self.seen // 1)
         if len(trace) > 1.5 * TRACE_STEPS * len(TRACE_COLUMNS):
             del trace[: -TRACE_STEPS * len(TRACE_COLUMNS)]
+
+    def _note_peak(self, nearness: float, second: float) -> None:
+        peaks = self.peaks
+        while peaks and peaks[-1][1] <= nearness:
+            peaks.pop()
+        if not peaks or peaks[-1][0] != second:
+            peaks.append((second, nearness))
+            while peaks[0][0] < second - PEAK_SECONDS:
+                peaks.popleft()
+
+    def record(self, replica: str) -> AgentRecord:
+        hello = self.peer.hello if self.peer else None
+        return AgentRecord(
+            agent=self.agent,
+            connection=self.connection,
+            replica=replica,
+            instance=self.instance,
+            model=self.served.name,
+            seen=self.last_seen,
+            labels=self.labels,
+            shadow=self.shadow,
+            continues=bool(hello and hello.continues),
+            # An HTTP agent need not say when it ends, so its silence is no reason to halt it.
+            running=bool(hello and not self.at_rest and self.held is None),
+            stopped=self.stopped or (hello is None and self.at_rest),
+            confirmed=tuple(sorted(self.confirmed)),
+            step=self.step,
+            halt_id=hello.halt_id if hello else None,
+        )
+
+    def reading(self, silent_seconds: float) -> Reading:
+        return Reading(self.status(silent_seconds), self.step, self.nearness, self.nearness_peak, self.last_seen)
 
     def traced(self, column: str) -> "array[float]":
         return self.trace[TRACE_COLUMNS.index(column) :: len(TRACE_COLUMNS)][-TRACE_STEPS:]

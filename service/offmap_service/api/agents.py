@@ -1,23 +1,32 @@
-"""The agents on this replica."""
+"""The agents of all replicas, lost ones included."""
 
+import asyncio
+import time
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import APIRouter, Response
+from pydantic import Field
 
-from offmap.protocol.verdict import Verdict, finite
+from offmap.protocol.verdict import Verdict, finite, under
 from offmap_service.agents.session import TRACE_COLUMNS, Session, Status
-from offmap_service.api.common import TheService, json_response
+from offmap_service.api.common import Name, Signed, TheService, json_response
 from offmap_service.api.guard import OPERATOR
 from offmap_service.errors import Refused
 from offmap_service.replica.service import Service
+from offmap_service.stores.fleet import AgentRecord, Reading
 
 router = APIRouter(prefix="/v1/agents", tags=["agents"], dependencies=[OPERATOR])
+
+_ROWS_AT_ONCE = 200
 
 
 @dataclass(frozen=True, kw_only=True)
 class Agent(Verdict):
-    """An agent and its latest verdict."""
+    """An agent and its latest verdict. Only its own replica (`here`) has its scores.
+
+    `nearness` runs from 0 for a nominal step to 1 for a halt, and `nearness_peak` is its highest in the last minute.
+    """
 
     id: str
     agent: str
@@ -26,8 +35,14 @@ class Agent(Verdict):
     transport: Literal["websocket", "http"]
     status: Status
     shadow: bool
+    own_shadow: bool
     confirmed: bool
     idle_seconds: float
+    last_seen: float
+    replica: str
+    here: bool
+    nearness: float | None
+    nearness_peak: float | None
 
 
 @dataclass(frozen=True)
@@ -39,13 +54,28 @@ class Trace:
     kl: list[float | None]
     kl_bound: list[float | None]
     cusum: list[float | None]
+    nearness: list[float | None]
     threshold: float | None
+
+
+class DismissRequest(Signed):
+    agents: list[Name] = Field(max_length=5000)
 
 
 @router.get("", response_model=list[Agent])
 async def list_agents(service: TheService) -> Response:
-    """The agents on the replica that answers."""
-    return json_response([_describe(service, session) for session in service.registry.sessions.values()])
+    agents = []
+    for count, row in enumerate(agent_rows(service), 1):
+        agents.append(_with_verdict(service, row))
+        if count % _ROWS_AT_ONCE == 0:
+            await asyncio.sleep(0)
+    return json_response(agents)
+
+
+@router.post("/dismiss")
+async def dismiss_agents(service: TheService, body: DismissRequest) -> dict[str, list[str]]:
+    """Take lost agents off the list. Their halts stay, and agents that are not lost are skipped."""
+    return {"dismissed": await service.lost_agents.dismiss(body.agents, body.by, body.reason)}
 
 
 @router.get("/{agent:path}/trace", response_model=Trace)
@@ -57,16 +87,62 @@ async def trace(service: TheService, agent: str) -> Response:
     return json_response({**columns, "step": steps, "threshold": session.verdict().threshold})
 
 
-def _describe(service: Service, session: Session) -> Agent:
-    return Agent(
-        **session.verdict().as_dict(),
-        id=session.agent,
-        agent=session.agent,
-        model=session.served.name,
-        labels=session.labels,
-        transport="http" if session.peer is None else "websocket",
-        status=session.status(service.settings.silent_seconds),
-        shadow=service.processor.in_shadow(session),
-        confirmed=session.held is not None and session.held.id in session.confirmed,
-        idle_seconds=session.idle_seconds,
-    )
+def agent_rows(service: Service) -> list[dict[str, Any]]:
+    """Every agent without its scores, from memory."""
+    here = [_row_here(service, session) for session in service.registry.sessions.values()]
+    return here + [_row_elsewhere(service, record) for record in service.fleet.absent()]
+
+
+def _row_here(service: Service, session: Session) -> dict[str, Any]:
+    held, idle = session.held, session.idle_seconds
+    return {
+        "id": session.agent,
+        "model": session.served.name,
+        "labels": session.labels,
+        "transport": "http" if session.peer is None else "websocket",
+        "status": session.status(service.settings.silent_seconds),
+        "shadow": service.processor.in_shadow(session),
+        "own_shadow": session.shadow,
+        "halt": held and held.id,
+        "confirmed": held is not None and held.id in session.confirmed,
+        "idle": idle,
+        "last_seen": time.time() - idle,
+        "here": True,
+        "replica": service.address,
+        "step": session.step,
+        "nearness": session.nearness,
+        "nearness_peak": session.nearness_peak,
+    }
+
+
+def _row_elsewhere(service: Service, record: AgentRecord) -> dict[str, Any]:
+    held = next(iter(service.active_halts.standing(record.agent)), None)
+    reading = service.fleet.reading(record) or Reading("ok", record.step, None, None, service.fleet.last_seen(record))
+    status = "halted" if held else "cleared" if reading.status == "halted" else reading.status
+    return {
+        "id": record.agent,
+        "model": record.model,
+        "labels": record.labels,
+        "transport": "http" if record.instance is None else "websocket",
+        "status": "lost" if service.fleet.presence(record) == "lost" else status,
+        "shadow": record.shadow or service.active_halts.in_shadow(record.agent, record.model),
+        "own_shadow": record.shadow,
+        "halt": held and held.id,
+        "confirmed": held is not None and held.id in record.confirmed,
+        "idle": max(0.0, time.time() - reading.seen),
+        "last_seen": reading.seen,
+        "here": False,
+        "replica": record.replica.rpartition(" ")[0],
+        "step": reading.step,
+        "nearness": reading.nearness,
+        "nearness_peak": reading.nearness_peak,
+    }
+
+
+def _with_verdict(service: Service, row: dict[str, Any]) -> dict[str, Any]:
+    halt_id, step, idle = row.pop("halt"), row.pop("step"), row.pop("idle")
+    if session := service.registry.sessions.get(row["id"]):
+        verdict = session.verdict()
+    else:
+        verdict = under(halt_id and service.active_halts.get(halt_id), Verdict(step=step or 0))
+    return vars(verdict) | row | {"agent": row["id"], "idle_seconds": idle}

@@ -49,6 +49,14 @@ async def _operator(request: Request, _: Annotated[object, _documented]) -> None
     require(request, "operator")
 
 
+async def _scraper(request: Request, _: Annotated[object, _documented]) -> None:
+    """Prometheus has a token of its own, so that it need not hold one that can clear halts."""
+    token = service_of(request).settings.metrics_token
+    if not (token and _matches(request.headers.get("authorization", "").removeprefix("Bearer "), token)):
+        require(request, "operator")
+
+
+METRICS = Depends(_scraper)
 AGENT = Depends(_agent)
 OPERATOR = Depends(_operator)
 

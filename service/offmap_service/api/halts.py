@@ -1,18 +1,18 @@
-"""Listing, raising, confirming and clearing halts."""
+"""Raising, confirming, clearing and correcting halts."""
 
-from contextlib import suppress
+import difflib
 from dataclasses import dataclass
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, TypeAlias
 
-from fastapi import APIRouter, Path, Query, Response
-from pydantic import BaseModel, Field
+from fastapi import APIRouter, Path, Response
+from pydantic import Field
 
-from offmap.protocol.halt import FLEET, Cause, Halt
+from offmap.protocol.halt import FLEET, Halt, Outcome, new_id
 from offmap_service.api.common import Body, Name, Signed, TheService, json_response
 from offmap_service.api.guard import AGENT, OPERATOR
-from offmap_service.errors import Refused, Unavailable
+from offmap_service.errors import Refused
+from offmap_service.halts.views import HaltView
 from offmap_service.replica.service import Service
-from offmap_service.stores.base import KEPT_CLEARED
 
 router = APIRouter(prefix="/v1/halts", tags=["halts"])
 
@@ -22,131 +22,106 @@ _STORE_SECONDS = 1.0
 HaltId: TypeAlias = Annotated[str, Path(max_length=64)]
 
 
-class Filter(BaseModel):
-    active: bool | None = None
-    agent: str | None = None
-    cause: Cause | None = None
-    model: str | None = None
-    label: list[Annotated[str, Field(pattern="=")]] = Field([], description="NAME=VALUE; may be repeated.")
-    limit: int = Field(1000, ge=1, le=KEPT_CLEARED, description="Of cleared halts; active ones are all listed.")
+@dataclass(frozen=True, kw_only=True)
+class RaisedHalt(HaltView):
+    """If no such agent is known, `similar` has the known ids that may have been meant."""
 
-    def admits(self, halt: Halt) -> bool:
-        wanted = (self.agent, halt.agent), (self.cause, halt.cause), (self.model, halt.model)
-        labels = {f"{name}={value}" for name, value in halt.labels.items()}
-        return all(want in (None, have) for want, have in wanted) and labels.issuperset(self.label)
+    similar: list[str]
 
 
-class Grouping(Filter):
-    by: list[Annotated[str, Field(pattern="^(cause|model|agent|label:.+)$")]] = Field(
-        ["cause", "model"], description="cause, model, agent or label:NAME; may be repeated.", max_length=8
-    )
-
-
-@dataclass(frozen=True)
-class Group:
-    key: dict[str, str | None]
-    count: int
-    ids: list[str]
-
-
-class Raising(Signed):
+class RaiseRequest(Signed):
     agent: Name = Field(description=f'An agent id, or "{FLEET}" for the whole fleet.')
 
 
-class Clearing(Signed):
-    outcome: Literal["real", "false"] | None = Field(None, description="Whether the world had really changed.")
+class ClearRequest(Signed):
+    outcome: Outcome | None = Field(None, description="Whether the world had really changed.")
 
 
-class ClearingMany(Clearing):
+class ClearManyRequest(ClearRequest):
     ids: list[Annotated[str, Field(max_length=64)]] = Field(max_length=MAX_CLEARED_AT_ONCE)
 
 
-class Confirming(Body):
+class OutcomeRequest(Signed):
+    outcome: Outcome | None
+
+
+class ConfirmRequest(Body):
     agent: Name | None = Field(None, description="The agent that has stopped; for a fleet halt.")
-
-
-@router.get("", response_model=list[Halt], dependencies=[OPERATOR])
-async def list_halts(service: TheService, wanted: Annotated[Filter, Query()]) -> Response:
-    """Newest first. While the store is down, cleared halts are left out."""
-    return json_response(await _select(service, wanted))
-
-
-@router.get("/groups", dependencies=[OPERATOR])
-async def group_halts(service: TheService, wanted: Annotated[Grouping, Query()]) -> list[Group]:
-    """Largest group first."""
-    groups: dict[tuple[str | None, ...], list[str]] = {}
-    for halt in await _select(service, wanted):
-        key = (halt.labels.get(by.removeprefix("label:")) if ":" in by else getattr(halt, by) for by in wanted.by)
-        groups.setdefault(tuple(key), []).append(halt.id)
-    listed = [Group(dict(zip(wanted.by, key, strict=True)), len(ids), ids) for key, ids in groups.items()]
-    return sorted(listed, key=lambda group: -group.count)
-
-
-async def _select(service: Service, wanted: Filter) -> list[Halt]:
-    halts: dict[str, Halt] = {}
-    if not wanted.active:
-        with suppress(*[] if wanted.active is False else [Unavailable]):
-            halts = {halt.id: halt for halt in await service.store_sync.ask(lambda: _cleared(service, wanted))}
-    if wanted.active is not False:
-        active = map(service.halt_manager.shown, filter(wanted.admits, service.active_halts.active.values()))
-        halts = {halt.id: halt for halt in active} | halts
-    return sorted(halts.values(), key=lambda halt: -halt.time)
-
-
-def _cleared(service: Service, wanted: Filter) -> list[Halt]:
-    narrowed = wanted.agent or wanted.cause or wanted.model or wanted.label
-    halts = service.store_sync.store.cleared(KEPT_CLEARED if narrowed else wanted.limit)
-    return [halt for halt in halts if wanted.admits(halt)][: wanted.limit]
 
 
 @router.post(
     "",
-    response_model=Halt,
+    response_model=RaisedHalt,
     dependencies=[OPERATOR],
-    responses={202: {"model": Halt, "description": "The store is down: so far, only this replica has the halt."}},
+    responses={202: {"model": RaisedHalt, "description": "The store is down: so far, only this replica has the halt."}},
 )
-async def raise_halt(service: TheService, body: Raising) -> Response:
+async def raise_halt(service: TheService, body: RaiseRequest) -> Response:
+    """A halt for an id that is not connected stops nothing now, and holds that id when it connects."""
+    fleet, sync = service.fleet, service.store_sync
+    if body.agent != FLEET and body.agent not in fleet.records:
+        await fleet.refresh(0.25)  # It may have just connected to another replica.
     session = service.registry.sessions.get(body.agent)
+    record = session.record(fleet.replica) if session else fleet.records.get(body.agent)
     halt = Halt(
+        id=service.halt_manager.fleet_halt_id() if body.agent == FLEET else new_id(),
         agent=body.agent,
         cause="operator",
         reason=body.reason,
         by=body.by,
         step=session.verdict().step if session else None,
-        model=session.served.name if session else None,
-        labels=session.labels if session else {},
+        model=record.model if record else None,
+        labels=record.labels if record else {},
     )
     service.halt_manager.raise_halt(halt)
-    stored = await service.store_sync.flush(0 if service.store_sync.read_problem else _STORE_SECONDS)
-    return json_response(halt, 200 if stored else 202)
+    stored = await sync.flush(0 if sync.read_problem else _STORE_SECONDS)
+    await service.backup.save()
+    [view] = await service.halt_views.describe([halt])
+    similar = _similar(body.agent, list(fleet.records)) if view["presence"] == "absent" else []
+    return json_response(view | {"similar": similar}, 200 if stored else 202)
 
 
-@router.post("/clear", dependencies=[OPERATOR])
-async def clear_halts(service: TheService, body: ClearingMany) -> list[Halt]:
-    """Clear all of these, or none if an id is unknown."""
-    return await service.halt_manager.clear(body.ids, body.by, body.reason, body.outcome)
+def _similar(name: str, known: list[str]) -> list[str]:
+    # difflib is slow, so it sees only the ids that share the most characters with the name.
+    letters = set(enumerate(name)) | set(enumerate(reversed(name), 1000))
+    known.sort(key=lambda each: -len(letters & (set(enumerate(each)) | set(enumerate(reversed(each), 1000)))))
+    return difflib.get_close_matches(name, known[:50], cutoff=0.7)
 
 
-@router.get("/{id}", dependencies=[AGENT])
-async def get_halt(service: TheService, id: HaltId) -> Halt:
-    return service.halt_manager.shown(await service.halt_manager.find(id))
+@router.post("/clear", response_model=list[HaltView], dependencies=[OPERATOR])
+async def clear_halts(service: TheService, body: ClearManyRequest) -> Response:
+    """Clear all of these, or none if an id is unknown or was already cleared with another outcome."""
+    halts = await service.halt_manager.clear(body.ids, body.by, body.reason, body.outcome)
+    return json_response(await service.halt_views.describe(halts))
 
 
-@router.post("/{id}/clear", dependencies=[OPERATOR])
-async def clear_halt(service: TheService, id: HaltId, body: Clearing) -> Halt:
-    """Permit the agent to restart. Clearing a halt again changes nothing."""
-    return (await service.halt_manager.clear([id], body.by, body.reason, body.outcome))[0]
+@router.get("/{id}", response_model=HaltView, dependencies=[AGENT])
+async def get_halt(service: TheService, id: HaltId) -> Response:
+    return await _view(service, await service.halt_manager.find(id))
 
 
-@router.post("/{id}/confirm", dependencies=[AGENT])
-async def confirm_halt(service: TheService, id: HaltId, body: Confirming | None = None) -> Halt:
+@router.post("/{id}/clear", response_model=HaltView, dependencies=[OPERATOR])
+async def clear_halt(service: TheService, id: HaltId, body: ClearRequest) -> Response:
+    """The agent may restart unless `held_by` lists other halts. A second clear with another outcome is a 409."""
+    [halt] = await service.halt_manager.clear([id], body.by, body.reason, body.outcome)
+    return await _view(service, halt)
+
+
+@router.post("/{id}/outcome", response_model=HaltView, dependencies=[OPERATOR])
+async def correct_outcome(service: TheService, id: HaltId, body: OutcomeRequest) -> Response:
+    """Change a cleared halt's outcome. `corrections` keeps each change."""
+    return await _view(service, await service.halt_manager.correct(id, body.by, body.reason, body.outcome))
+
+
+@router.post("/{id}/confirm", response_model=HaltView, dependencies=[AGENT])
+async def confirm_halt(service: TheService, id: HaltId, body: ConfirmRequest | None = None) -> Response:
     """Report that the machine has stopped."""
     halt, agent = await service.halt_manager.find(id), body.agent if body else None
     if agent and halt.agent not in (agent, FLEET):
         raise Refused(409, f"halt {halt.id} is for agent {halt.agent!r}, not {agent!r}")
-    service.halt_manager.confirm(halt, agent)
-    if service.store_sync.store.local:
-        await service.store_sync.flush(_STORE_SECONDS)
+    service.confirmations.confirm(halt, agent)
+    if halt.agent == FLEET:
+        await service.fleet.refresh()
+    await service.halt_manager.await_disk()
     return await get_halt(service, id)
 
 
@@ -162,3 +137,7 @@ async def get_evidence(service: TheService, id: HaltId) -> Response:
     data = await service.halt_manager.evidence(halt)
     disposition = f'attachment; filename="halt-{halt.id}.npz"'
     return Response(data, media_type="application/octet-stream", headers={"Content-Disposition": disposition})
+
+
+async def _view(service: Service, halt: Halt) -> Response:
+    return json_response((await service.halt_views.describe([halt]))[0])

@@ -38,12 +38,12 @@ class ServedModel:
     warning: str | None
 
 
-class RollingBack(Body):
+class RollbackRequest(Body):
     by: Name = "operator"
     reason: Reason = "no reason given"
 
 
-class Swapping(RollingBack):
+class SwapRequest(RollbackRequest):
     model: Name = Field(description="The name of a model in the service's model folder.")
 
 
@@ -53,7 +53,7 @@ async def list_models(service: TheService) -> list[ServedModel]:
 
 
 @router.put("/{name}", dependencies=[OPERATOR])
-async def swap_model(service: TheService, name: str, body: Swapping) -> ServedModel:
+async def swap_model(service: TheService, name: str, body: SwapRequest) -> ServedModel:
     """Serve another model under this name, on every replica. Agents stay connected."""
     served = service.served_models.find(name)
     await service.served_models.swap(served, body.model, body.by, body.reason, service.store_sync)
@@ -61,9 +61,9 @@ async def swap_model(service: TheService, name: str, body: Swapping) -> ServedMo
 
 
 @router.post("/{name}/rollback", dependencies=[OPERATOR])
-async def roll_back_model(service: TheService, name: str, body: RollingBack | None = None) -> ServedModel:
+async def roll_back_model(service: TheService, name: str, body: RollbackRequest | None = None) -> ServedModel:
     """Undo the latest swap."""
-    served, body = service.served_models.find(name), body or RollingBack()
+    served, body = service.served_models.find(name), body or RollbackRequest()
     await service.served_models.swap(served, None, body.by, body.reason, service.store_sync)
     return _describe(service, served)
 
@@ -71,7 +71,7 @@ async def roll_back_model(service: TheService, name: str, body: RollingBack | No
 def _describe(service: Service, served: Served) -> ServedModel:
     model, detector, sources = served.current.model, served.current.first_detector, list(served.current.detectors)
     calibration = model.calibrations.get(sources[0])
-    unprotected = "not calibrated: steps are scored, but no novelty halts anybody" if detector.rule is None else None
+    unprotected = "not calibrated: only agents in shadow mode are admitted" if detector.rule is None else None
     return ServedModel(
         name=served.name,
         model=model.name,

@@ -6,6 +6,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from offmap.errors import OffmapError
 from offmap_service.api.common import service_of
@@ -43,6 +44,27 @@ def refusal(service: Service, status: int, detail: str, **more: object) -> Respo
     service.metrics.refusals.labels(status).inc()
     headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status)
     return JSONResponse({"detail": one_line(detail), **more}, status, headers)
+
+
+def with_json_413(app: ASGIApp, service: Service, limit: int) -> ASGIApp:
+    """Starlette's limit on bodies answers in plain text, from outside all of the app's handlers."""
+
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+        replaced = False
+
+        async def send_json(message: Message) -> None:
+            nonlocal replaced
+            if message.get("status") == 413 and not scope["path"].endswith("/steps"):
+                replaced = True
+                await refusal(service, 413, f"the body is too large: it has at most {limit} bytes")(
+                    scope, receive, send
+                )
+            elif not replaced:
+                await send(message)
+
+        await app(scope, receive, send_json if scope["type"] == "http" else send)
+
+    return wrapped
 
 
 def install(app: FastAPI) -> None:

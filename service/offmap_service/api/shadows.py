@@ -1,4 +1,4 @@
-"""Shadow mode, as operators set it."""
+"""Shadow mode."""
 
 import time
 
@@ -15,7 +15,7 @@ router = APIRouter(prefix="/v1/shadows", tags=["halts"], dependencies=[OPERATOR]
 _LONGEST_SECONDS = 30 * 24 * 3600
 
 
-class Shadowing(Signed):
+class ShadowRequest(Signed):
     scope: Scope
     name: Name = Field(description="The agent's id or the model's name.")
     seconds: float = Field(ge=0, le=_LONGEST_SECONDS, description="How long from now; 0 ends it.")
@@ -23,11 +23,13 @@ class Shadowing(Signed):
 
 @router.get("")
 async def list_shadows(service: TheService) -> list[Shadow]:
-    return service.active_halts.shadows()
+    """Those that operators have set, and the connected agents that asked for it themselves."""
+    own = [record.agent for record in service.fleet.records.values() if record.shadow and record.state == "connected"]
+    return service.active_halts.shadows() + [Shadow.asked_by(agent) for agent in own]
 
 
 @router.post("")
-async def set_shadow(service: TheService, body: Shadowing) -> Shadow:
+async def set_shadow(service: TheService, body: ShadowRequest) -> Shadow:
     """Report novelty without halting for it, for a time. Halts that stand are not lifted."""
     if body.scope == "model":
         service.served_models.find(body.name)

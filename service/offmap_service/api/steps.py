@@ -4,11 +4,12 @@ import asyncio
 import math
 import time
 import zlib
+from collections.abc import Hashable
 from typing import Any
 
 import pydantic_core
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, StrictBool, ValidationError
 from starlette.requests import ClientDisconnect
 
 from offmap.errors import InputError, NotFinite, OffmapError
@@ -16,6 +17,7 @@ from offmap.protocol.history import Entry, StepHistory
 from offmap.protocol.messages import Source
 from offmap.protocol.verdict import Verdict
 from offmap_models.storage.model_folder import Model
+from offmap_service.agents.registry import DISPLACE_SECONDS
 from offmap_service.agents.session import Session
 from offmap_service.api.common import json_response, service_of
 from offmap_service.api.guard import AGENT
@@ -23,6 +25,7 @@ from offmap_service.api.problems import first_fault, refusal
 from offmap_service.errors import Refused, status_of
 from offmap_service.models.served_models import LoadedModel
 from offmap_service.replica.service import Service
+from offmap_service.stores.events import own_shadow
 
 router = APIRouter(tags=["agents"])
 
@@ -40,7 +43,10 @@ class StepRequest(BaseModel):
     h: Any = Field(None, description="The agent's own recurrent state: in every step of an episode, or none.")
     model: str | None = Field(None, description="Needed with `first` if the service has several models.")
     seq: int | None = Field(None, ge=0, description="Counts up by one, so that retries and gaps are noticed.")
-    shadow: bool = Field(False, description="Read with `first`: report novelty, but do not halt for it.")
+    time: float | None = Field(None, allow_inf_nan=False, description="The sensor's clock, in seconds.")
+    last: StrictBool = Field(False, description="Whether the episode ends here, so that silence is no loss.")
+    instance: str | None = Field(None, max_length=64, description="Random for each process, to notice a shared id.")
+    shadow: StrictBool = Field(False, description="Read with `first`: report novelty, but do not halt for it.")
     labels: dict[str, str] = Field({}, description="Read with `first`: copied to the agent's halts.")
 
     @property
@@ -48,8 +54,8 @@ class StepRequest(BaseModel):
         return "model" if self.h is None else "agent"
 
 
-class _Stale(Refused):
-    """A late copy of a step that was judged: the episode has lost nothing."""
+class _Harmless(Refused):
+    """A refusal that costs the running episode no step, such as that of a late copy."""
 
 
 _BODY = {"required": True, "content": {"application/json": {"schema": StepRequest.model_json_schema()}}}
@@ -63,7 +69,7 @@ _BODY = {"required": True, "content": {"application/json": {"schema": StepReques
     max_body_size=1 << 40,  # `_receive` has the real limit, because a step that is too large must halt.
 )
 async def take_step(agent: str, request: Request) -> Response:
-    """Judge one step. A step that is refused in mid-episode also halts the agent."""
+    """Score one step. A step that is refused in mid-episode also halts the agent."""
     service, body = service_of(request), bytearray()
     session = service.registry.sessions.get(agent)
     running = session is not None and session.position is not None and session.held is None
@@ -81,12 +87,15 @@ async def _answer(service: Service, agent: str, request: Request, body: bytearra
         _check_lists(service, body)
         step = _parse(body)
         await service.registry.await_handover(agent, None)
-        session = _session(service, agent, step)
+        session = await _session(service, agent, step)
+        _check_instance(session, step)
     except OffmapError as error:
         return await _refuse(service, service.registry.sessions.get(agent), step, error)
+    service.sockets.note(request.client, agent)
     async with session.turn:
         try:
-            await _judge(service, session, step)
+            _check_sender(service, session, step, request.client)
+            await _take(service, session, step)
         except OffmapError as error:
             return await _refuse(service, session, step, error)
         _keep_evidence(service, session)
@@ -104,7 +113,7 @@ async def _receive(service: Service, request: Request, body: bytearray) -> None:
             if len(body) > limit:
                 raise too_large
     except ClientDisconnect:
-        raise _Stale(400, "the connection closed before the body ended") from None
+        raise _Harmless(400, "the connection closed before the body ended") from None
 
 
 def _check_lists(service: Service, body: bytearray) -> None:
@@ -135,20 +144,38 @@ def _body_limit(service: Service) -> int:
     return min(service.settings.max_message, _SPARE_BYTES + largest)
 
 
-def _session(service: Service, agent: str, step: StepRequest) -> Session:
+async def _session(service: Service, agent: str, step: StepRequest) -> Session:
     session = service.registry.sessions.get(agent)
     if session is None or session.peer is not None:
         session = service.new_session(agent, step.model, step.labels, step.shadow)
-        service.registry.add(session)
-    session.seen = time.monotonic()
+        before = await service.lost_agents.predecessor(session)
+        if (other := service.registry.sessions.get(agent)) and other.peer is None:
+            return other  # Another request has admitted it meanwhile.
+        service.admit(session, before)
+        await service.halt_manager.await_disk()
     return session
 
 
-async def _judge(service: Service, session: Session, step: StepRequest) -> None:
+def _check_instance(session: Session, step: StepRequest) -> None:
+    if session.sender.instance in (None, step.instance):
+        return
+    if not step.first or not (session.at_rest or session.idle_seconds > DISPLACE_SECONDS):
+        raise _Harmless(409, f"an agent with the id {session.agent!r} is already connected")
+
+
+def _check_sender(service: Service, session: Session, step: StepRequest, socket: Hashable) -> None:
+    if step.first:
+        session.sender.start(socket, step.instance, interrupts=not session.at_rest)
+    elif step.seq is None and step.instance is None and session.sender.is_another(socket, service.sockets):
+        raise Refused(409, f"two clients are sending steps with the id {session.agent!r}: give each its own id")
+
+
+async def _take(service: Service, session: Session, step: StepRequest) -> None:
     served = service.served_models.find(step.model or session.served.name)
     if step.first:
-        service.check_wishes(step.labels, step.shadow)
+        service.check_options(session.agent, served, step.labels, step.shadow)
     elif session.position is None and session.held is not None:
+        session.seen = time.monotonic()
         return  # Its episode ended with an earlier process, but its halt did not.
     else:
         service.processor.position(session, step.source)
@@ -160,10 +187,15 @@ async def _judge(service: Service, session: Session, step: StepRequest) -> None:
     if step.first:
         _keep_evidence(service, session)
         session.served, session.version, session.source, session.position = served, served.current, step.source, None
+        if step.shadow != session.shadow:
+            service.store_sync.record(own_shadow(session.agent, step.shadow))
+            service.fleet.update(session, urgent=True)
         session.labels, session.shadow = step.labels, step.shadow
-        service.registry.drop_tape(session)
+        service.registry.drop_history(session)
     await _score(service, session, data)
     session.seq, session.checksum = step.seq, checksum
+    if step.last:
+        service.processor.rest(session)
 
 
 def _pack(step: StepRequest, version: LoadedModel, model: str) -> bytes:
@@ -171,7 +203,7 @@ def _pack(step: StepRequest, version: LoadedModel, model: str) -> bytes:
         raise InputError('the action is missing: only a step with "first": true has none')
     spaces, h_size = version.model.spaces, version.detector(step.source).h_size
     action = None if step.first else step.action
-    packed = spaces.pack(step.observation, action, step.h, h_size=h_size, taker=f"model {model}")
+    packed = spaces.pack(step.observation, action, step.h, time=step.time, h_size=h_size, taker=f"model {model}")
     # A NaN is no mistake in the request: it goes on to the detector, and comes back as a halted verdict.
     if (fault := spaces.fault(packed, step.first)) and not isinstance(fault, NotFinite):
         raise fault
@@ -187,7 +219,7 @@ def _is_retry(session: Session, step: StepRequest, checksum: int) -> bool:
     if step.seq == session.seq and checksum != session.checksum:
         raise Refused(409, f"seq {step.seq} was already used for another step")
     if step.seq < session.seq:
-        raise _Stale(409, f"seq {step.seq} is out of date: seq {session.seq} has been judged")
+        raise _Harmless(409, f"seq {step.seq} is out of date: seq {session.seq} has been scored")
     if step.seq > session.seq + 1:
         raise Refused(409, f"steps are missing: got seq {step.seq}, but seq {session.seq + 1} is next")
     return step.seq == session.seq
@@ -195,18 +227,18 @@ def _is_retry(session: Session, step: StepRequest, checksum: int) -> bool:
 
 async def _score(service: Service, session: Session, data: bytes) -> None:
     source, number = session.source, session.position.step if session.position else 0
-    tape = service.registry.tape(session, len(data) + session.version.detector(source).initial_state().nbytes)
+    history = service.registry.history(session, len(data) + session.version.detector(source).initial_state().nbytes)
     if number and source in session.served.current.detectors and service.processor.should_move(session, first=False):
-        await _move(service, session, tape, number)
+        await _move(service, session, history, number)
     entry = Entry(number, time.time(), data)
     reply = await service.processor.step(session, number, source, data)
-    tape.entries.append(entry)
-    tape.note(entry, reply, session.version.terms[source].judge)
+    history.entries.append(entry)
+    history.note(entry, reply, session.version.terms[source].judge)
 
 
-async def _move(service: Service, session: Session, tape: StepHistory, number: int) -> None:
-    session.version, tape.judged = session.served.current, number
-    await service.processor.restore(session, tape.restore(session.version.terms[session.source].judge, number))
+async def _move(service: Service, session: Session, history: StepHistory, number: int) -> None:
+    session.version, history.judged = session.served.current, number
+    await service.processor.restore(session, history.restore(session.version.terms[session.source].judge, number))
 
 
 async def _refuse(service: Service, session: Session | None, step: StepRequest | None, error: OffmapError) -> Response:
@@ -216,17 +248,17 @@ async def _refuse(service: Service, session: Session | None, step: StepRequest |
     is_nan = isinstance(error, NotFinite)
     if is_nan and first:
         session.rearm()
-    if not isinstance(error, _Stale):
+    if not isinstance(error, _Harmless):
         await service.processor.refuse(session, error, halt=is_nan or (session.position is not None and not first))
     _keep_evidence(service, session)
-    if session.latest is None and session.tape is None:
+    if session.latest is None and session.history is None:
         service.registry.remove(session)
     held = session.held
     return refusal(service, status_of(error), str(error), halted=held is not None, halt_id=held and held.id)
 
 
 def _keep_evidence(service: Service, session: Session) -> None:
-    if session.held is not None and session.tape is not None:
+    if session.held is not None and session.history is not None:
         for halt in service.active_halts.standing(session.agent):
-            if halt.agent == session.agent and not halt.evidence and (excerpt := session.tape.evidence()):
-                service.halt_manager.keep_evidence(session, halt, excerpt)
+            if halt.agent == session.agent and not halt.evidence and (excerpt := session.history.evidence()):
+                service.halt_manager.evidence_keeper.keep(session, halt, excerpt)

@@ -10,7 +10,7 @@ from fastapi import APIRouter, WebSocket, WebSocketDisconnect
 from offmap.errors import InputError, OffmapError
 from offmap.protocol import messages
 from offmap.protocol.halt import FLEET, Halt
-from offmap_service.agents.session import Session
+from offmap_service.agents.session import Leaving, Session
 from offmap_service.api.common import service_of
 from offmap_service.api.guard import require
 from offmap_service.api.problems import one_line
@@ -26,6 +26,7 @@ _REFUSED_SECONDS = 0.25
 """Slows a client that ignores its refusal and reconnects as soon as it is closed."""
 _CLOSE_REASON_BYTES = 123
 _REFUSED, _RESTARTING, _TRY_LATER = 1008, 1012, 1013
+_CLEAN_CLOSES = 1000, 1001
 
 
 @router.websocket("/v1/agents/{agent:path}/stream")
@@ -36,7 +37,7 @@ async def stream(websocket: WebSocket, agent: str) -> None:
 
 
 class _Stream:
-    instance = ""
+    hello: messages.Hello
     _session: Session
 
     def __init__(self, websocket: WebSocket) -> None:
@@ -48,41 +49,58 @@ class _Stream:
         """Halts are not pushed while a message is handled: its answer brings them, once they are stored."""
         self._telling: asyncio.Task[None] | None = None
         self._may_restore = True
+        self._awaits_restore = False
+        """After a new welcome, steps that were already on their way are dropped. The client sends them again."""
         self._open = True
 
     async def run(self, agent: str) -> None:
         try:
             require(self._websocket, "agent")
             await self._admit(agent)
-            try:
-                await self._converse()
-            finally:
-                self._service.registry.remove(self._session)
-                if self._session.latest is None:
-                    self._service.throttle.note_empty_visit()
+            await self._serve()
         except OffmapError as error:
             self._service.metrics.refusals.labels(status_of(error)).inc()
             retry = isinstance(error, Unavailable)
             await self._send(messages.Refusal(one_line(str(error)), retry))
             await asyncio.sleep(0 if retry else _REFUSED_SECONDS)
             await self._close(_TRY_LATER if retry else _REFUSED, str(error))
+        except WebSocketDisconnect:
+            pass
+
+    async def _serve(self) -> None:
+        service, session = self._service, self._session
+        how: Leaving = "dropped"
+        try:
+            await self._converse()
+        except OffmapError:
+            how = "closed" if session.at_rest or session.step is None else "sent away"
+            raise
         except WebSocketDisconnect as end:
-            if self.instance and self._open and end.code not in (1000, 1001, _RESTARTING):
-                self._service.metrics.lost_agents.inc()
+            if not self._open or end.code == _RESTARTING:
+                how = "sent away"
+            elif end.code in _CLEAN_CLOSES:
+                how = "closed"
+            else:
+                service.metrics.lost_agents.inc()
+        finally:
+            service.registry.remove(session, how)
+            if session.latest is None:
+                service.throttle.note_empty_visit()
 
     async def _admit(self, agent: str) -> None:
         service, hello = self._service, await self._hello()
-        self.instance = hello.instance
+        self.hello = hello
         self._session = session = service.new_session(agent, hello.model, hello.labels, hello.shadow, self)
         for claim in hello.halts:
             await service.store_sync.find(claim.id)
         await service.registry.await_handover(agent, self)
+        before = await service.lost_agents.predecessor(session)
         other = service.registry.sessions.get(agent)
-        service.registry.add(session)
+        service.admit(session, before, hello.halts)
         if other is not None and other.peer is not None:
             service.tasks.spawn(other.peer.dismiss("the agent has connected again"))
         for claim in hello.halts:
-            self._accept(claim)
+            self._expect_notice(claim)
 
     async def _hello(self) -> messages.Hello:
         try:
@@ -104,13 +122,18 @@ class _Stream:
             self._busy, resetting = True, False
             try:
                 message = messages.decode_from_agent(frame)
-                if not isinstance(message, messages.Step):
+                if isinstance(message, messages.Idle):
+                    processor.rest(session)
+                elif not isinstance(message, messages.Step):
                     await self._attend(message)
+                elif self._awaits_restore and message.step:
+                    continue
                 elif processor.should_move(session, resetting := message.step == 0):
                     session.version, session.position = session.served.current, None
+                    self._awaits_restore = True
                     await self._welcome()
                 else:
-                    await self._judge(message)
+                    await self._score(message)
             except OffmapError as error:
                 mid_episode = session.position is not None and not resetting
                 await processor.refuse(session, error, halt=mid_episode)
@@ -119,7 +142,8 @@ class _Stream:
                 await asyncio.sleep(0 if mid_episode else self._service.throttle.pause(len(frame)))
                 raise
 
-    async def _judge(self, step: messages.Step) -> None:
+    async def _score(self, step: messages.Step) -> None:
+        self._awaits_restore = False
         reply = await self._service.processor.step(self._session, step.step, step.source, step.data)
         if self._news:
             await self._tell()
@@ -129,22 +153,22 @@ class _Stream:
     async def _attend(self, message: messages.Restore | messages.Claim | messages.Confirm | messages.Evidence) -> None:
         service, session = self._service, self._session
         if isinstance(message, messages.Restore):
-            again, self._may_restore = not self._may_restore, False
+            again, self._may_restore, self._awaits_restore = not self._may_restore, False, False
             await asyncio.sleep(again * _PAUSE_SECONDS * (1 + len(message.excerpt.steps)))
             await service.processor.restore(session, message)
             return
         if isinstance(message, messages.Claim):
-            self._accept(message)
+            service.halt_manager.accept_claim(session, message)
+            self._expect_notice(message)
         elif (halt := service.active_halts.get(message.id)) and halt.agent in (session.agent, FLEET):
             if isinstance(message, messages.Confirm):
-                service.halt_manager.confirm(halt, session.agent)
+                service.confirmations.confirm(halt, session.agent)
             else:
-                service.halt_manager.keep_evidence(session, halt, message.excerpt)
+                service.halt_manager.evidence_keeper.keep(session, halt, message.excerpt)
         await asyncio.sleep(_PAUSE_SECONDS)
 
-    def _accept(self, claim: messages.Claim) -> None:
+    def _expect_notice(self, claim: messages.Claim) -> None:
         agent = self._session.agent
-        self._service.halt_manager.accept_claim(self._session, claim)
         # If it is not in force under this id, the client is told so next.
         self._told[claim.id] = Halt(
             id=claim.id, agent=FLEET if claim.fleet else agent, cause=claim.cause, reason=claim.reason, by=agent
@@ -155,7 +179,7 @@ class _Stream:
         await self._tell()
         self._may_restore = True
         session = self._session
-        await self._send(session.version.welcome(session.served.name, self._service.settings.max_message))
+        await self._send(session.version.welcome(self._service.settings.max_message))
 
     def notify(self) -> None:
         self._news = True

@@ -21,6 +21,8 @@ def encode(halt: Halt, excerpt: Excerpt, version: LoadedModel) -> bytes:
     arrays["action"] = steps["action"][:, 0] if is_index else steps["action"]
     arrays["is_first"] = np.arange(len(steps)) + excerpt.step == 0
     arrays["time"] = np.array(excerpt.times)
+    if spaces.rate and np.isfinite(steps["time"]).any():
+        arrays[episode_file.CLOCK] = steps["time"]
     if detector.h_size:
         arrays["h"] = steps["h"]
     metadata: dict[str, Any] = {
@@ -33,6 +35,9 @@ def encode(halt: Halt, excerpt: Excerpt, version: LoadedModel) -> bytes:
         "model": version.model.digest,
         "score_names": detector.names,
         "threshold": detector.threshold,
+        "names": {name: key.names for name, key in spaces.observations.items() if key.names},
+        "periods": {name: key.periods for name, key in spaces.observations.items() if key.periods},
+        "rate": spaces.rate,
     }
     scores = np.full((len(steps), len(detector.names)), np.nan)
     arrays["offmap_state"] = detector.initial_state()

@@ -7,16 +7,17 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from offmap.errors import InputError, OffmapError
+from offmap.errors import InputError
 from offmap.protocol.messages import HISTORY_STEPS, VERSION, Source, Terms, Welcome
 from offmap_models.loading.open_model import open_model
 from offmap_models.monitoring.agent_state import score, start, terms_of
 from offmap_models.monitoring.detector import Detector, detectors_by_source
-from offmap_models.storage.model_folder import Model
+from offmap_models.storage.model_folder import Calibration, Model
 from offmap_service.errors import Refused
 from offmap_service.settings import Settings
 from offmap_service.state.store_sync import StoreSync
@@ -30,8 +31,10 @@ _LEAST_WARM_UP_STEPS = 8
 
 @dataclass(eq=False)
 class LoadedModel:
-    """A model that is ready to judge."""
+    """A model that is ready to score steps."""
 
+    name: str
+    """The name that it is served under."""
     model: Model
     detectors: dict[Source, Detector] = field(default_factory=dict)
     terms: dict[Source, Terms] = field(default_factory=dict)
@@ -43,19 +46,32 @@ class LoadedModel:
     def first_detector(self) -> Detector:
         return next(iter(self.detectors.values()))
 
+    @property
+    def calibration(self) -> Calibration | None:
+        """The one whose budget is in force."""
+        detector = self.first_detector
+        return self.model.calibrations.get(detector.source) if detector.rule == "cusum" else None
+
+    @cached_property
+    def counters(self) -> tuple[str, ...]:
+        """The store's names for the steps, episodes and seconds that it has monitored."""
+        return tuple(f"{unit} {self.first_detector.digest} {self.name}" for unit in ("steps", "episodes", "seconds"))
+
     def detector(self, source: Source) -> Detector:
         if source not in self.detectors:
             raise InputError(self.refused[source])
         return self.detectors[source]
 
-    def welcome(self, name: str, max_message: int) -> Welcome:
-        return Welcome(VERSION, name, self.model.spaces, self.terms, self.refused, max_message)
+    def welcome(self, max_message: int) -> Welcome:
+        return Welcome(VERSION, self.name, self.model.spaces, self.terms, self.refused, max_message, idle=True)
 
 
-def load(model: Model, rule: str | None, device: str, make_detector: Callable[..., Detector] = Detector) -> LoadedModel:
+def load(
+    name: str, model: Model, rule: str | None, device: str, make_detector: Callable[..., Detector] = Detector
+) -> LoadedModel:
     detectors, refused = detectors_by_source(model, rule, device, make_detector)
     version = LoadedModel(
-        model, detectors, {source: terms_of(detector) for source, detector in detectors.items()}, refused
+        name, model, detectors, {source: terms_of(each) for source, each in detectors.items()}, refused
     )
     affordable = int(_WARM_UP_SECONDS / _seconds_per_step(version.first_detector))
     version.warm_up = int(np.clip(affordable, _LEAST_WARM_UP_STEPS, HISTORY_STEPS))
@@ -78,7 +94,7 @@ class Served:
     current: LoadedModel
     history: tuple[str, ...] = ()
     problem: str | None = None
-    """Why this replica could not follow the latest swap."""
+    """Why this replica could not load the latest swap. `current` is then the model that it was to replace."""
 
 
 class ServedModels:
@@ -90,18 +106,17 @@ class ServedModels:
         for model in [open_model(reference) for reference in models]:
             if model.name in self.served:
                 raise InputError(f"two models are named {model.name}: rename one of the folders")
-            version = self._load(model)
+            version = self._load(model.name, model)
             self.served[model.name] = Served(model.name, version, version)
 
-    def _load(self, model: Model) -> LoadedModel:
-        version = load(model, self._settings.rule, self._settings.device, self._make_detector)
-        if (
-            size := max(detector.dtype.itemsize for detector in version.detectors.values())
-        ) * 2 > self._settings.max_message:
+    def _load(self, name: str, model: Model) -> LoadedModel:
+        version = load(name, model, self._settings.rule, self._settings.device, self._make_detector)
+        size = max(detector.dtype.itemsize for detector in version.detectors.values())
+        if 2 * size > self._settings.max_message:
             raise InputError(f"a step of model {model.name} has {size} bytes: raise --max-message-mb")
         if version.first_detector.rule is None:
             log.warning(
-                "model %s IS NOT CALIBRATED: it scores steps but no novelty halts anybody. "
+                "model %s IS NOT CALIBRATED: only agents in shadow mode are admitted. "
                 "Run `offmap calibrate`, or name a --rule",
                 model.name,
             )
@@ -131,21 +146,23 @@ class ServedModels:
         """Catch up with the latest swap of `name`."""
         async with self._swapping:
             served, swap = self.served.get(name), store_sync.active_halts.swaps[name]
-            if served is None or swap.history == served.history:
+            if served is None or (swap.history == served.history and not served.problem):
                 return
             if swap.origin != served.origin.first_detector.digest:
                 log.warning("model %s is not the one that was swapped earlier, so it is served as given", name)
                 return
             try:
                 _install(served, await self._prepare(served, swap.history), swap.history)
-            except (OffmapError, OSError) as error:
-                served.problem = f"could not follow the swap: {error}"
-                log.error("model %s: %s", name, served.problem)
+            except Exception as error:
+                problem = f"model {name} was swapped for {swap.history[-1]}, which cannot be loaded: {error}"
+                if problem != served.problem:
+                    log.error("%s; no agent is admitted to it until it is restored or rolled back", problem)
+                served.history, served.problem = swap.history, problem
 
     async def _prepare(self, served: Served, history: tuple[str, ...]) -> LoadedModel:
         if not history:
             return served.origin
-        version = await asyncio.to_thread(self._load_aside, self._locate(served, history[-1]))
+        version = await asyncio.to_thread(self._load_aside, served.name, self._locate(served, history[-1]))
         _check_fit(served, version)
         return version
 
@@ -156,13 +173,13 @@ class ServedModels:
                 return folder
         raise Refused(404, f"the service's model folder {parent} has no model {name!r}")
 
-    def _load_aside(self, folder: Path) -> LoadedModel:
+    def _load_aside(self, name: str, folder: Path) -> LoadedModel:
         model, settings = open_model(str(folder)), self._settings
         # Exporting a graph imports torch, which would hold the interpreter past agents' deadlines.
         # Another process fills the cache instead; whatever goes wrong there is reported by the load below.
         command = [sys.executable, "-P", "-m", __name__, str(folder), settings.rule or "", settings.device]
         subprocess.run(command, capture_output=True, check=False)
-        return self._load(model)
+        return self._load(name, model)
 
 
 def _install(served: Served, version: LoadedModel, history: tuple[str, ...]) -> None:
@@ -186,4 +203,4 @@ def _check_fit(served: Served, new: LoadedModel) -> None:
 
 
 if __name__ == "__main__":
-    load(open_model(sys.argv[1]), sys.argv[2] or None, sys.argv[3])
+    load("", open_model(sys.argv[1]), sys.argv[2] or None, sys.argv[3])

@@ -12,18 +12,18 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from offmap.protocol.halt import FLEET, Cause
+from offmap_service.agents.fleet import FleetState
 from offmap_service.agents.registry import AgentRegistry
 from offmap_service.agents.session import Session, Status
-from offmap_service.halts.manager import HaltManager
+from offmap_service.halts.confirmations import Confirmations
 from offmap_service.models.served_models import ServedModels
 from offmap_service.settings import Settings
-from offmap_service.state.active_halts import ActiveHalts
 from offmap_service.state.store_sync import StoreSync
 from offmap_service.steps.batcher import Batcher
 
 MAX_AGENT_SERIES = 200
 _PEAK_SECONDS = 15.0
-_URGENCY = ("halted", "warning", "would_halt", "ok", "cleared", "silent")
+_URGENCY: tuple[Status, ...] = ("halted", "warning", "would_halt", "ok", "cleared", "silent")
 _PER_AGENT = {
     "kl": "Surprise at the latest step, in nats.",
     "kl_bound": "The bound on kl at the latest step.",
@@ -31,6 +31,9 @@ _PER_AGENT = {
     "cusum": "The halting statistic at the latest step.",
     "cusum_peak": "The highest cusum in the last 15 seconds or 200 steps, whichever is shorter.",
     "threshold": "The cusum above which the agent is halted.",
+    "nearness": "From 0 for a nominal step to 1 for a halt.",
+    "nearness_peak": "The highest nearness in the last minute.",
+    "shadow": "1 while novelty does not halt the agent.",
     "halted": "1 while the agent may not act.",
     "idle_seconds": "Time since the agent's latest step.",
 }
@@ -47,11 +50,11 @@ def _gauge(name: str, description: str, values: Mapping[tuple[str, ...], float],
 class Gauges(Collector):
     settings: Settings
     served_models: ServedModels
-    active_halts: ActiveHalts
     store_sync: StoreSync
     registry: AgentRegistry
+    fleet: FleetState
     batcher: Batcher
-    halt_manager: HaltManager
+    confirmations: Confirmations
     not_ready: Callable[[], str | None]
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
@@ -61,12 +64,16 @@ class Gauges(Collector):
 
     def _replica(self) -> Iterator[GaugeMetricFamily]:
         store_sync = self.store_sync
-        store_up = not (store_sync.read_problem or store_sync.write_problem)
+        store_up = not (store_sync.read_problem or store_sync.write_problem or self.fleet.problem)
         yield _gauge("ready", "1 if new agents are admitted.", {(): self.not_ready() is None})
         yield _gauge("store_up", "1 if the store can be read and written.", {(): store_up})
         yield _gauge("store_backlog", "Changes waiting to be written.", {(): len(store_sync.outbox)})
         yield _gauge("queue_depth", "Steps waiting to be scored.", {(): self.batcher.depth})
-        yield _gauge("shadows", "Shadow modes set by operators.", {(): len(self.active_halts.shadows())})
+        yield _gauge("shadows", "Shadow modes set by operators.", {(): len(store_sync.active_halts.shadows())})
+        own = sum(session.shadow for session in self.registry.sessions.values())
+        yield _gauge("agents_own_shadow", "Agents on this replica that asked for shadow mode.", {(): own})
+        lost = sum(record.state == "lost" for record in self.fleet.records.values())
+        yield _gauge("agents_lost", "Lost agents that nobody has dismissed, on all replicas.", {(): lost})
         models: dict[tuple[str, ...], float] = {
             (name, served.current.model.digest[:12], served.current.first_detector.rule or "none"): 1
             for name, served in self.served_models.served.items()
@@ -74,30 +81,36 @@ class Gauges(Collector):
         yield _gauge("model_info", 'Served models; the rule "none" halts nobody.', models, "model", "digest", "rule")
 
     def _halts(self) -> Iterator[GaugeMetricFamily]:
-        halts, halt_manager = self.active_halts.active.values(), self.halt_manager
+        halts = self.store_sync.active_halts.active.values()
         causes = Counter(halt.cause for halt in halts)
         by_cause: dict[tuple[str, ...], float] = {(cause,): causes[cause] for cause in get_args(Cause)}
         yield _gauge("halts_active", "Halts in force, on all replicas.", by_cause, "cause")
-        moving = sum(halt_manager.still_moving(halt) if halt.agent == FLEET else not halt.confirmed for halt in halts)
+        moving = sum(
+            len(self.confirmations.of(halt)[0]) if halt.agent == FLEET else not halt.confirmed for halt in halts
+        )
         yield _gauge("halts_unconfirmed", "Ordered stops that the agent has not confirmed.", {(): moving})
 
     def _agents(self) -> Iterator[GaugeMetricFamily]:
         silent = self.settings.silent_seconds
         statuses = {session: session.status(silent) for session in self.registry.sessions.values()}
         counts = Counter(statuses.values())
-        by_status: dict[tuple[str, ...], float] = {(status,): counts[status] for status in get_args(Status)}
+        by_status: dict[tuple[str, ...], float] = {(status,): counts[status] for status in _URGENCY}
         yield _gauge("agents", "Agents on this replica.", by_status, "status")
         shown = heapq.nsmallest(MAX_AGENT_SERIES, statuses, key=lambda session: _URGENCY.index(statuses[session]))
-        readings = {(session.agent, session.served.name): _readings(session) for session in shown}
+        readings = {(session.agent, session.served.name): self._readings(session) for session in shown}
         for name, description in _PER_AGENT.items():
             values: dict[tuple[str, ...], float] = {
                 key: value for key, reading in readings.items() if (value := reading[name]) is not None
             }
             yield _gauge(f"agent_{name}", description, values, "agent", "model")
 
-
-def _readings(session: Session) -> dict[str, float | None]:
-    since = time.time() - _PEAK_SECONDS
-    trace = zip(session.traced("time"), session.traced("cusum"), strict=True)
-    peak = max((cusum for when, cusum in trace if when > since and math.isfinite(cusum)), default=None)
-    return {**session.verdict().as_dict(), "cusum_peak": peak, "idle_seconds": session.idle_seconds}
+    def _readings(self, session: Session) -> dict[str, float | None]:
+        since = time.time() - _PEAK_SECONDS
+        trace = zip(session.traced("time"), session.traced("cusum"), strict=True)
+        return vars(session.verdict()) | {
+            "cusum_peak": max((cusum for when, cusum in trace if when > since and math.isfinite(cusum)), default=None),
+            "idle_seconds": session.idle_seconds,
+            "nearness": session.nearness,
+            "nearness_peak": session.nearness_peak,
+            "shadow": session.shadow or self.store_sync.active_halts.in_shadow(session.agent, session.served.name),
+        }

@@ -2,32 +2,45 @@
 
 import asyncio
 import logging
+import socket
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
-from offmap.protocol.halt import check_agent, check_labels
+from offmap.errors import OffmapError
+from offmap.protocol.halt import FLEET, check_agent, check_labels
+from offmap.protocol.messages import Claim
 from offmap_models.monitoring.detector import Detector
+from offmap_service.agents.fleet import FleetState
 from offmap_service.agents.registry import DISPLACE_SECONDS, AgentRegistry
+from offmap_service.agents.sender import Sockets
 from offmap_service.agents.session import Peer, Session
 from offmap_service.errors import Refused, Unavailable
+from offmap_service.halts.confirmations import Confirmations
+from offmap_service.halts.lost_agents import LostAgents
 from offmap_service.halts.manager import HaltManager
+from offmap_service.halts.views import HaltViews
 from offmap_service.metrics import Metrics
-from offmap_service.models.served_models import ServedModels
+from offmap_service.models.served_models import Served, ServedModels
 from offmap_service.replica.gauges import Gauges
 from offmap_service.replica.throttle import Throttle
 from offmap_service.settings import Settings
 from offmap_service.state.active_halts import ActiveHalts
+from offmap_service.state.backup import MAX_HALTS, Backup
+from offmap_service.state.halt_index import HaltIndex
 from offmap_service.state.store_sync import StoreSync
 from offmap_service.steps.batcher import Batcher
 from offmap_service.steps.processor import StepProcessor
-from offmap_service.stores.events import Swap
-from offmap_service.stores.opening import open_store
+from offmap_service.stores.events import own_shadow
+from offmap_service.stores.fleet import AgentRecord
+from offmap_service.stores.opening import default_store, open_store
 from offmap_service.tasks import Tasks
 
 log = logging.getLogger("offmap")
 
 _SWEEP_SECONDS = 10.0
-_FAREWELL_SECONDS = 3.0
+_LAST_WRITE_SECONDS = 3.0
+_HALTS_NAMED = 20
 # Agents leave one by one, so that the replica that takes them over is not flooded.
 _SECONDS_PER_MOVE = 0.04
 _LONGEST_MOVE_SECONDS = 15.0
@@ -40,62 +53,132 @@ class Service:
         self, models: Sequence[str], settings: Settings, make_detector: Callable[..., Detector] = Detector
     ) -> None:
         self.settings = settings
+        self.address = f"{socket.gethostname()}:{settings.port}"
         self.served_models = ServedModels(models, settings, make_detector)
-        self.active_halts = ActiveHalts()
-        self.store_sync = StoreSync(open_store(settings.store), self.active_halts)
-        self.registry = AgentRegistry(self.active_halts, settings.max_agents)
         self.metrics = Metrics(self.served_models.served)
+        self.active_halts = ActiveHalts()
+        store = open_store(settings.store or default_store(settings, self.served_models.served))
+        self.store_sync = sync = StoreSync(store, self.active_halts)
+        self.backup = Backup(sync, settings.port)
+        self.halt_index = HaltIndex(sync)
+        self.registry = AgentRegistry(self.active_halts, settings.max_agents)
+        self.fleet = FleetState(sync, self.registry, self.address, settings.silent_seconds)
+        self.halt_manager = HaltManager(settings, sync, self.metrics)
+        self.confirmations = Confirmations(sync, self.registry, self.fleet)
+        self.lost_agents = LostAgents(sync, self.fleet, self.halt_manager)
+        self.halt_views = HaltViews(sync, self.fleet, self.confirmations)
         self.batcher = Batcher(settings.max_queue, self.metrics.count_batch)
-        self.halt_manager = HaltManager(settings, self.store_sync, self.registry, self.metrics)
-        self.processor = StepProcessor(self.batcher, self.active_halts, self.halt_manager, self.metrics)
+        self.processor = StepProcessor(self.batcher, self.active_halts, self.halt_manager, self.fleet, self.metrics)
         self.throttle = Throttle()
+        self.sockets = Sockets()
         self.tasks = Tasks()
         self.draining = False
         self.listeners = 0
         self.closing = False
         self.active_halts.on_halt = self.registry.spread
-        self.active_halts.on_swap = self._follow_swap
-        parts = self.served_models, self.active_halts, self.store_sync, self.registry, self.batcher, self.halt_manager
+        self.active_halts.on_change = self.halt_index.note
+        self.active_halts.on_swap = lambda swap: self._follow_swap(swap.name)
+        self.registry.on_hold = self.fleet.update
+        self.registry.on_leave = self.lost_agents.left
+        sync.on_resync = self._resynced
+        parts = self.served_models, sync, self.registry, self.fleet, self.batcher, self.confirmations
         self.metrics.registry.register(Gauges(settings, *parts, lambda: self.not_ready))
 
     @property
-    def not_ready(self) -> str | None:
-        """Why no new agent is admitted."""
+    def closed_to_agents(self) -> str | None:
+        """Why no new agent is admitted to any model."""
         return "the service is shutting down" if self.draining else self.store_sync.read_problem
+
+    @property
+    def not_ready(self) -> str | None:
+        problems = (served.problem for served in self.served_models.served.values())
+        return self.closed_to_agents or next(filter(None, problems), None)
+
+    @property
+    def problem(self) -> str | None:
+        """What is wrong with the store."""
+        return self.store_sync.read_problem or self.store_sync.write_problem or self.fleet.problem
+
+    @property
+    def revision(self) -> str:
+        """Changes whenever a halt, a confirmation or the list of agents does."""
+        return f"{self.store_sync.cursor} {self.active_halts.revision} {self.fleet.revision}"
 
     def new_session(
         self, agent: str, model: str | None, labels: dict[str, str], shadow: bool, peer: Peer | None = None
     ) -> Session:
-        """A session that may be added to the roster."""
+        """A session that may be admitted."""
         check_agent(agent)
-        self.check_wishes(labels, shadow)
         served = self.served_models.find(model)
-        if problem := self.not_ready:
+        if problem := self.closed_to_agents:
             raise Unavailable(problem)
+        self.check_options(agent, served, labels, shadow)
         return Session(agent, served, served.current, labels, shadow, peer)
 
-    def check_wishes(self, labels: dict[str, str], shadow: bool) -> None:
+    def check_options(self, agent: str, served: Served, labels: dict[str, str], shadow: bool) -> None:
         check_labels(labels)
         if shadow and self.settings.forbid_agent_shadow:
             raise Refused(403, "this service does not let agents choose shadow mode")
+        if served.problem and not shadow:
+            raise Unavailable(served.problem)
+        self.processor.check_calibrated(served.current, agent, shadow)
+
+    def admit(self, session: Session, before: AgentRecord | None, claims: Sequence[Claim] = ()) -> None:
+        """`before` is the agent's record from its previous connection."""
+        self.registry.add(session)
+        if before and before.instance and before.instance == session.instance:
+            session.at_rest, session.has_acted = not before.running, True
+        self.fleet.add(session)
+        for claim in claims:
+            self.halt_manager.accept_claim(session, claim)
+        if before:
+            self.lost_agents.replaced(before, session)
+        was_in_shadow = bool(before and before.shadow)
+        if session.shadow != was_in_shadow:
+            self.store_sync.record(own_shadow(session.agent, session.shadow))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        await self.store_sync.open()
+        sync = self.store_sync
+        sync.recovered = self.backup.read()
+        await sync.open()
         await self.tasks.wait()  # The swaps that were found in the store.
+        with suppress(Unavailable):
+            await self.fleet.exchange()
         self.batcher.start()
-        for chore in (self.store_sync.keep_reading, self.store_sync.keep_writing, self._sweep):
+        for chore in (
+            *(sync.keep_reading, sync.keep_writing, self.backup.keep_saving, self.halt_index.keep_current),
+            *(self.fleet.keep_exchanging, self.lost_agents.keep_watching, self._sweep),
+        ):
             self.tasks.spawn(chore())
         try:
             yield
         finally:
-            await self.halt_manager.saving.wait(_FAREWELL_SECONDS)
-            await self.halt_manager.saving.cancel()
-            if not await self.store_sync.flush(_FAREWELL_SECONDS):
-                log.error("%d changes to halts could not be written", len(self.store_sync.outbox))
+            problem = await self._write_all()
             await self.tasks.cancel()
+            self.backup.discard_if_empty()
             self.batcher.stop()
-            self.store_sync.close()
+            self.halt_index.close()
+            sync.close()
+        if problem:
+            raise OffmapError(problem)
+
+    async def _write_all(self) -> str | None:
+        """Says which halts could not be written."""
+        sync, saving = self.store_sync, self.halt_manager.evidence_keeper.saving
+        await saving.wait(_LAST_WRITE_SECONDS)
+        await saving.cancel()
+        await self.fleet.refresh()
+        deadline = time.monotonic() + _LAST_WRITE_SECONDS
+        while not await sync.flush(_LAST_WRITE_SECONDS) and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        saved = await self.backup.save()
+        if not (halts := sync.unwritten()):
+            return None
+        named = ", ".join("the fleet" if halt.agent == FLEET else halt.agent for halt in halts[:_HALTS_NAMED])
+        kept = saved and len(halts) <= MAX_HALTS
+        fate = "they return when this service starts again on this port" if kept else "they are LOST: raise them again"
+        return f"{len(halts)} halts could not be written to {sync.store.name} (of {named}); {fate}"
 
     async def drain(self) -> None:
         """Turn unready, give the load balancer time to notice, then send the agents elsewhere."""
@@ -116,10 +199,18 @@ class Service:
         self.closing = True
         self.store_sync.news.set()
 
-    def _follow_swap(self, swap: Swap) -> None:
-        self.tasks.spawn(self.served_models.follow(swap.name, self.store_sync))
+    def _follow_swap(self, name: str) -> None:
+        self.tasks.spawn(self.served_models.follow(name, self.store_sync))
+
+    def _resynced(self, replaced: bool) -> None:
+        self.halt_index.reload(replaced)
+        if replaced:
+            self.fleet.write_all_again()
 
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             self.registry.forget_quiet()
+            for name, served in self.served_models.served.items():
+                if served.problem:
+                    await self.served_models.follow(name, self.store_sync)

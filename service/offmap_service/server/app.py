@@ -2,10 +2,10 @@
 
 from importlib.metadata import version
 
-from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
+from starlette.types import ASGIApp
 
-from offmap_service.api import agents, events, halts, health, models, problems, shadows, steps, stream
+from offmap_service.api import agents, events, halt_lists, halts, health, models, problems, shadows, steps, stream
 from offmap_service.api.guard import Guard
 from offmap_service.console import routes as console
 from offmap_service.replica.service import Service
@@ -13,7 +13,7 @@ from offmap_service.replica.service import Service
 _MAX_BODY_BYTES = 256 << 10
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: Service) -> ASGIApp:
     app = FastAPIOffline(
         title="offmap",
         summary="Halts a deployed RL agent when its world stops behaving as its world model predicts.",
@@ -27,6 +27,6 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     app.add_middleware(Guard, service=service)
     problems.install(app)
-    for module in (steps, stream, agents, halts, shadows, models, events, health, console):
+    for module in (steps, stream, agents, halt_lists, halts, shadows, models, events, health, console):
         app.include_router(module.router)
-    return app
+    return problems.with_json_413(app, service, _MAX_BODY_BYTES)

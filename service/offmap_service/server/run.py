@@ -18,6 +18,7 @@ from offmap.errors import InputError
 from offmap_models.monitoring.detector import Detector
 from offmap_service.replica.service import Service
 from offmap_service.server.app import create_app
+from offmap_service.server.header_limit import LimitedHeaders
 from offmap_service.settings import Settings
 
 log = logging.getLogger("offmap")
@@ -65,6 +66,7 @@ def serve(models: Sequence[str], settings: Settings, make_detector: Callable[...
             access_log=False,
             server_header=False,
             proxy_headers=False,
+            http=LimitedHeaders,
             ws="websockets-sansio",
             ws_max_size=settings.max_message,
             ws_per_message_deflate=False,

@@ -7,10 +7,10 @@ Invariants:
 
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from offmap.protocol.halt import FLEET, Halt
-from offmap_service.stores.events import Event, Scope, Shadow, Swap, merge
+from offmap_service.stores.events import Event, Shadow, Swap, merge
 
 _REMEMBERED_CLEARED = 4096
 
@@ -21,10 +21,15 @@ class ActiveHalts:
         self.swaps: dict[str, Swap] = {}
         self.on_halt: Callable[[Halt], None] = lambda halt: None
         """Called when a halt comes into force or is cleared."""
+        self.on_change: Callable[[Halt], None] = lambda halt: None
+        """Called when anything about a halt changes."""
+        self.on_agent_event: Callable[[Event], None] = lambda event: None
+        self.settings: dict[str, Event] = {}
+        """The latest event of each swap, and of each shadow mode that an operator has set."""
+        self.revision = 0
         self.on_swap: Callable[[Swap], None] = lambda swap: None
         self._ids_by_agent: dict[str, dict[str, None]] = {}
         self._cleared: OrderedDict[str, Halt] = OrderedDict()
-        self._shadows: dict[tuple[Scope, str], Shadow] = {}
 
     def get(self, halt_id: str) -> Halt | None:
         return self.active.get(halt_id) or self._cleared.get(halt_id)
@@ -33,13 +38,23 @@ class ActiveHalts:
         """The halts that hold `agent`: its own in the order of their arrival, then the fleet's."""
         return [self.active[id_] for name in (agent, FLEET) for id_ in self._ids_by_agent.get(name, ())]
 
+    def of_fleet(self) -> list[Halt]:
+        return [self.active[id_] for id_ in self._ids_by_agent.get(FLEET, ())]
+
+    def ids_of(self, agent: str) -> Collection[str]:
+        return self._ids_by_agent.get(agent, ())
+
     def absorb(self, copy: Halt) -> None:
-        halt, was_active = merge(self.get(copy.id), copy), copy.id in self.active
+        known, was_active = self.get(copy.id), copy.id in self.active
+        if (halt := merge(known, copy)) is known:
+            return
         if halt.active:
             self.active[halt.id] = halt
             self._ids_by_agent.setdefault(halt.agent, {})[halt.id] = None
         else:
             self._retire(halt)
+        self.revision += 1
+        self.on_change(halt)
         if halt.active != was_active:
             self.on_halt(halt)
 
@@ -55,20 +70,24 @@ class ActiveHalts:
     def apply(self, event: Event) -> None:
         if event.halt is not None:
             self.absorb(event.halt)
-        if event.shadow is not None:
-            self._shadows[event.shadow.scope, event.shadow.name] = event.shadow
+        if event.setting:
+            self.settings[event.setting] = event
+        if event.agent:
+            self.on_agent_event(event)
         if event.swap is not None and event.swap != self.swaps.get(event.swap.name):
             self.swaps[event.swap.name] = event.swap
             self.on_swap(event.swap)
 
     def load_settings(self, settings: list[Event]) -> None:
-        self._shadows.clear()
+        self.settings.clear()
         for event in settings:
             self.apply(event)
 
     def shadows(self) -> list[Shadow]:
-        return [shadow for shadow in self._shadows.values() if shadow.until > time.time()]
+        return [event.shadow for event in self.settings.values() if event.shadow and event.shadow.lasts(time.time())]
 
     def in_shadow(self, agent: str, model: str) -> bool:
-        shadows = self._shadows.get(("agent", agent)), self._shadows.get(("model", model))
-        return any(shadow is not None and shadow.until > time.time() for shadow in shadows)
+        if not self.settings:
+            return False
+        events = self.settings.get(f"shadow:agent:{agent}"), self.settings.get(f"shadow:model:{model}")
+        return any(event and event.shadow and event.shadow.lasts(time.time()) for event in events)

@@ -1,4 +1,4 @@
-"""Keeps the book and the store in step.
+"""Keeps a replica's active halts and the store in step.
 
 What stops an agent (`record`) takes effect here at once and is written when the store allows.
 What lets one go (`commit`) takes effect only once it is written.
@@ -12,10 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from offmap.errors import OffmapError
-from offmap.protocol.halt import Halt
+from offmap.protocol.halt import FLEET, Halt
 from offmap_service.errors import Unavailable
 from offmap_service.state.active_halts import ActiveHalts
-from offmap_service.stores.base import Store
+from offmap_service.stores.base import Snapshot, Store
 from offmap_service.stores.events import Event, raised
 
 log = logging.getLogger("offmap")
@@ -24,7 +24,7 @@ T = TypeVar("T")
 _BATCH = 256
 _FOLLOW_SECONDS = 0.25
 _RETRY_SECONDS = 0.1
-_RESYNC_SECONDS = 30.0
+_RECOUNT_SECONDS = 5.0
 _COMMIT_SECONDS = 3.0
 
 
@@ -38,6 +38,11 @@ class StoreSync:
         self.read_problem: str | None = "the store has not been read yet"
         self.write_problem: str | None = None
         self.outbox: list[Event] = []
+        self.recovered: list[Halt] = []
+        """Halts from this replica's last run, to raise again if the store does not know them."""
+        self.on_resync: Callable[[bool], None] = lambda replaced: None
+        """Called when events may have been missed, with whether the store was emptied or replaced."""
+        self._identity: str | None = None
         self._queued = asyncio.Event()
         self._recorded = self._written = 0
         self._progress = asyncio.Condition()
@@ -49,6 +54,11 @@ class StoreSync:
         self._recorded += 1
         self._queued.set()
         self.active_halts.apply(event)
+
+    def unwritten(self) -> list[Halt]:
+        """The active halts that wait to be written, the fleet's first."""
+        halts = [event.halt for event in self.outbox if event.kind == "raised" and event.halt]
+        return sorted((halt for halt in halts if halt.id in self.active_halts.active), key=lambda h: h.agent != FLEET)
 
     async def flush(self, seconds: float) -> bool:
         """Wait until all that was recorded so far is written. False if it fails or takes too long."""
@@ -78,8 +88,9 @@ class StoreSync:
         return await self._call(question)
 
     async def find(self, halt_id: str) -> Halt | None:
-        if self.active_halts.get(halt_id) is None and (halt := await self.ask(lambda: self.store.halt(halt_id))):
-            self.active_halts.absorb(halt)
+        if self.active_halts.get(halt_id) is None:
+            for halt in await self.ask(lambda: self.store.halts([halt_id])):
+                self.active_halts.absorb(halt)
         return self.active_halts.get(halt_id)
 
     async def _call(self, work: Callable[[], T]) -> T:
@@ -92,7 +103,7 @@ class StoreSync:
                 problem = None
             except Exception as error:
                 problem = str(error)
-            _report(self.write_problem, problem, "halts are written again")
+            log_change(self.write_problem, problem, "halts are written again")
             self.write_problem = problem
             async with self._progress:
                 self._progress.notify_all()
@@ -117,39 +128,72 @@ class StoreSync:
             log.warning("%s; no agent is admitted until it answers", error)
 
     async def keep_reading(self) -> None:
-        synced = time.monotonic()
+        counted = time.monotonic()
         while True:
             try:
-                if (problem := self.read_problem) or time.monotonic() - synced > _RESYNC_SECONDS:
+                if problem := self.read_problem:
                     await self._resync()
-                    synced = time.monotonic()
-                    _report(problem, None, "the store is back")
-                await self._follow()
+                    log_change(problem, None, "the store is back")
+                if not await self._follow() and time.monotonic() - counted > _RECOUNT_SECONDS:
+                    counted = time.monotonic()
+                    if await self._call(self.store.count_active) != len(self.active_halts.active) and not self.outbox:
+                        await self._resync()
             except Exception as error:
                 problem = str(error) if isinstance(error, OffmapError) else f"the store failed: {error!r}"
-                _report(self.read_problem, problem, "")
+                log_change(self.read_problem, problem, "")
                 self.read_problem = problem
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _follow(self) -> None:
-        events = await self._call(lambda: self.store.events(self.cursor, _BATCH, _FOLLOW_SECONDS))
-        for event in events:
-            self.active_halts.apply(event)
-        if events:
+    async def _follow(self) -> bool:
+        """Whether there were new events."""
+        store = self.store
+        events, identity = await self._call(
+            lambda: (store.events(self.cursor, _BATCH, _FOLLOW_SECONDS), store.identity())
+        )
+        if identity != self._identity:
+            await self._resync()
+        elif events:
+            for event in events:
+                self.active_halts.apply(event)
             self._advance(events[-1].id)
+        return bool(events)
 
     async def _resync(self) -> None:
         snapshot = await self._call(self.store.snapshot)
-        stored = {halt.id for halt in snapshot.active}
-        queued = {event.halt.id for event in self.outbox if event.halt}
-        # Such a halt was cleared meanwhile, which the write will report, or the store has lost it.
-        for halt_id in self.active_halts.active.keys() - stored - queued:
-            self.record(raised(self.active_halts.active[halt_id]))
-        for halt in sorted(snapshot.active, key=lambda halt: halt.time):
+        while snapshot.just_created and self._identity is None:
+            await asyncio.sleep(_RETRY_SECONDS)
+            snapshot = await self._call(self.store.snapshot)
+        if replaced := self._identity not in (None, snapshot.identity):
+            log.warning("the store %s was emptied or replaced: writing its halts again", self.store.name)
+        await self._write_back(snapshot, replaced)
+        for count, halt in enumerate(sorted(snapshot.active, key=lambda halt: halt.time), 1):
             self.active_halts.absorb(halt)
-        self.active_halts.load_settings(snapshot.settings)
-        self.read_problem = None
+            if count % _BATCH == 0:
+                await asyncio.sleep(0)
+        self.active_halts.load_settings([*snapshot.settings, *(event for event in self.outbox if event.setting)])
+        self.read_problem, self._identity = None, snapshot.identity
         self._advance(snapshot.cursor)
+        self.on_resync(replaced)
+
+    async def _write_back(self, snapshot: Snapshot, replaced: bool) -> None:
+        if self.recovered:
+            ids = [halt.id for halt in self.recovered]
+            known = {halt.id for halt in await self._call(lambda: self.store.halts(ids))}
+            for halt in self.recovered:
+                if halt.id not in known:
+                    log.warning("halt %s of %r is not in the store, and is raised again", halt.id, halt.agent)
+                    self.record(raised(halt))
+            self.recovered = []
+        stored = {halt.id for halt in snapshot.active} | {event.halt.id for event in self.outbox if event.halt}
+        # Such a halt was cleared meanwhile, which the write will report, or the store has lost it.
+        missing = [halt for halt in self.active_halts.active.values() if halt.id not in stored]
+        for halt in sorted(missing, key=lambda halt: halt.agent != FLEET):
+            self.record(raised(halt))
+        if replaced:
+            kept = {event.setting for event in snapshot.settings}
+            for name, event in list(self.active_halts.settings.items()):
+                if name not in kept and (event.shadow is None or event.shadow.lasts(time.time())):
+                    self.record(event)
 
     def _advance(self, cursor: str) -> None:
         self.cursor = cursor
@@ -161,6 +205,6 @@ class StoreSync:
         self.store.close()
 
 
-def _report(before: str | None, now: str | None, recovery: str) -> None:
+def log_change(before: str | None, now: str | None, recovery: str) -> None:
     if bool(before) != bool(now):
         log.warning("%s", now or recovery)

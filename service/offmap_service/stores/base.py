@@ -9,9 +9,10 @@ import msgspec
 from offmap.errors import InputError
 from offmap.protocol.halt import Halt
 from offmap_service.stores.events import Event, merge
+from offmap_service.stores.fleet import AgentRecord, Fleet, Report
 
 FORMAT_VERSION = 1
-KEPT_CLEARED = 20_000
+KEPT_CLEARED = 100_000
 KEPT_EVENTS = 100_000
 
 encode = msgspec.json.encode
@@ -24,6 +25,9 @@ class Snapshot(NamedTuple):
     """The id of the last event that it includes."""
     active: list[Halt]
     settings: list[Event]
+    identity: str
+    just_created: bool = False
+    """If so, it may have lost halts that other replicas are about to write again."""
 
 
 class Store(Protocol):
@@ -39,21 +43,35 @@ class Store(Protocol):
 
     def snapshot(self) -> Snapshot: ...
 
+    def identity(self) -> str:
+        """Changes when the store is emptied or replaced."""
+
+    def count_active(self) -> int: ...
+
     def events(self, after: str, limit: int, wait: float = 0) -> list[Event]:
         """The events after the id `after`, oldest first, waiting up to `wait` seconds for one."""
 
     def latest_events(self, limit: int) -> list[Event]:
         """Newest first."""
 
-    def halt(self, halt_id: str) -> Halt | None: ...
+    def halts(self, ids: Sequence[str]) -> list[Halt]:
+        """Those that it has, in any order."""
 
-    def cleared(self, limit: int) -> list[Halt]:
+    def cleared(self, limit: int, offset: int = 0) -> list[Halt]:
         """The most recently cleared first."""
 
     def put_evidence(self, halt_id: str, data: bytes, cap: int) -> None:
-        """Keep `data` unless the halt has evidence, and drop the oldest until all fit in `cap` bytes."""
+        """Keep `data` unless the halt has evidence. Delete by `evidence_rank`, then age, to fit in `cap` bytes."""
 
     def evidence(self, halt_id: str) -> bytes | None: ...
+
+    def with_evidence(self, ids: Sequence[str]) -> set[str]: ...
+
+    def exchange(self, report: Report, revision: str | None) -> Fleet: ...
+
+    def agent(self, agent: str) -> AgentRecord | None: ...
+
+    def usage(self) -> dict[str, float]: ...
 
     def close(self) -> None: ...
 
@@ -68,10 +86,17 @@ def fold(events: Sequence[Event], stored: Mapping[str, Halt]) -> tuple[list[Even
     for event in events:
         if event.halt is None:
             changes.append(event)
-        elif (merged := merge(halts.get(event.halt.id), event.halt)) != halts.get(merged.id):
+        elif (merged := merge(halts.get(event.halt.id), event.halt)) != halts.get(merged.id) or event.agent:
             halts[merged.id] = merged
             changes.append(replace(event, halt=merged))
     return changes, halts
+
+
+def evidence_rank(halt: Halt | None) -> int:
+    """The lowest is deleted first. Swaps are checked on real halts, and false ones become nominal data."""
+    if halt is None:
+        return 0
+    return 3 if halt.active else {None: 0, "false": 1, "real": 2}[halt.outcome]
 
 
 def check_format(version: int, name: str) -> None:

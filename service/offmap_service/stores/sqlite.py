@@ -12,23 +12,17 @@ from typing import Any
 import msgspec
 
 from offmap.errors import InputError
-from offmap.protocol.halt import Halt
+from offmap.protocol.halt import Halt, new_id
 from offmap_service.errors import Unavailable
 from offmap_service.stores import base
 from offmap_service.stores.base import Snapshot, decode_event, decode_halt, encode
 from offmap_service.stores.events import Event
+from offmap_service.stores.fleet import AgentChange, AgentRecord, Fleet, Report, decode_record, decode_records
+from offmap_service.stores.sqlite_file import SqliteFile
 
-_APPLICATION_ID = int.from_bytes(b"ofmp")
 _POLL_SECONDS = 0.025
-_SCHEMA = (
-    "CREATE TABLE halts (id TEXT PRIMARY KEY, cleared REAL, json BLOB NOT NULL)",
-    "CREATE INDEX halts_by_clearing ON halts (cleared)",
-    "CREATE TABLE events (id INTEGER PRIMARY KEY AUTOINCREMENT, json BLOB NOT NULL)",
-    "CREATE TABLE settings (name TEXT PRIMARY KEY, json BLOB NOT NULL)",
-    "CREATE TABLE evidence (n INTEGER PRIMARY KEY, halt TEXT UNIQUE NOT NULL, data BLOB NOT NULL)",
-    f"PRAGMA application_id = {_APPLICATION_ID}",
-    f"PRAGMA user_version = {base.FORMAT_VERSION}",
-)
+_LISTED = "IN (SELECT value FROM json_each(?))"
+_decode_halts = msgspec.json.Decoder(list[Halt]).decode
 
 
 class SqliteStore:
@@ -37,35 +31,17 @@ class SqliteStore:
     def __init__(self, path: Path) -> None:
         self.name = str(path)
         self._lock = threading.Lock()
-        path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            self._db = sqlite3.connect(path, timeout=2, isolation_level=None, check_same_thread=False)
-        except sqlite3.Error as error:
+            self._file = SqliteFile(path)
+        except (sqlite3.Error, msgspec.DecodeError) as error:
             raise InputError(f"the store {path} cannot be opened: {error}") from error
-        try:
-            self._prepare()
-        except BaseException:
-            self._db.close()
-            raise
-
-    def _prepare(self) -> None:
-        with self._transaction("IMMEDIATE") as db:
-            if not db.execute("SELECT 1 FROM sqlite_master").fetchall():
-                for statement in _SCHEMA:
-                    db.execute(statement)
-            if db.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
-                raise InputError(f"{self.name} is another program's database, not an offmap store")
-            base.check_format(db.execute("PRAGMA user_version").fetchone()[0], self.name)
-        with self._connection() as db:
-            db.execute("PRAGMA journal_mode = WAL")
-            db.execute("PRAGMA synchronous = FULL")
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
         try:
             with self._lock:
-                yield self._db
-        except (sqlite3.Error, msgspec.DecodeError) as error:
+                yield self._file.connection()
+        except (sqlite3.Error, OSError, InputError, msgspec.DecodeError) as error:
             raise Unavailable(f"the store {self.name} failed: {error}") from error
 
     @contextmanager
@@ -76,8 +52,7 @@ class SqliteStore:
 
     def write(self, events: Sequence[Event]) -> list[Halt]:
         with self._transaction("IMMEDIATE") as db:
-            stored = {id_: halt for id_ in base.halt_ids(events) if (halt := _halt(db, id_))}
-            changes, halts = base.fold(events, stored)
+            changes, halts = base.fold(events, {halt.id: halt for halt in _halts(db, base.halt_ids(events))})
             for event in changes:
                 _apply(db, event)
             db.execute("DELETE FROM events WHERE id <= (SELECT max(id) FROM events) - ?", [base.KEPT_EVENTS])
@@ -95,7 +70,16 @@ class SqliteStore:
                 str(db.execute("SELECT coalesce(max(id), 0) FROM events").fetchone()[0]),
                 [decode_halt(json) for (json,) in db.execute("SELECT json FROM halts WHERE cleared IS NULL")],
                 [decode_event(json) for (json,) in db.execute("SELECT json FROM settings")],
+                str(self._file.reopened),
             )
+
+    def identity(self) -> str:
+        with self._connection():
+            return str(self._file.reopened)
+
+    def count_active(self) -> int:
+        with self._connection() as db:
+            return int(db.execute("SELECT count(*) FROM halts WHERE cleared IS NULL").fetchone()[0])
 
     def events(self, after: str, limit: int, wait: float = 0) -> list[Event]:
         deadline, number = time.monotonic() + wait, int(after.partition("-")[0])
@@ -113,44 +97,100 @@ class SqliteStore:
             rows = db.execute(f"SELECT id, json FROM events {clause}", values).fetchall()
             return [replace(decode_event(json), id=str(number)) for number, json in rows]
 
-    def halt(self, halt_id: str) -> Halt | None:
+    def halts(self, ids: Sequence[str]) -> list[Halt]:
         with self._connection() as db:
-            return _halt(db, halt_id)
+            return _halts(db, ids)
 
-    def cleared(self, limit: int) -> list[Halt]:
-        query = "SELECT json FROM halts WHERE cleared IS NOT NULL ORDER BY cleared DESC LIMIT ?"
+    def cleared(self, limit: int, offset: int = 0) -> list[Halt]:
+        query = "SELECT json FROM halts WHERE cleared IS NOT NULL ORDER BY cleared DESC LIMIT ? OFFSET ?"
         with self._connection() as db:
-            return [decode_halt(json) for (json,) in db.execute(query, [limit])]
+            return _decode_halts(_json_list(db, query, limit, offset))
 
     def put_evidence(self, halt_id: str, data: bytes, cap: int) -> None:
         with self._transaction("IMMEDIATE") as db:
-            db.execute("INSERT OR IGNORE INTO evidence (halt, data) VALUES (?, ?)", [halt_id, data])
-            db.execute(
-                "DELETE FROM evidence WHERE n IN (SELECT n FROM (SELECT n, sum(size) OVER (ORDER BY n DESC) "
-                "AS total FROM (SELECT n, length(data) AS size FROM evidence)) WHERE total > ?)",
-                [cap],
-            )
+            added = db.execute("INSERT OR IGNORE INTO evidence (halt, data) VALUES (?, ?)", [halt_id, data])
+            if added.rowcount:
+                rank = base.evidence_rank(next(iter(_halts(db, [halt_id])), None))
+                db.execute("REPLACE INTO evidence_ranks VALUES (?, ?, ?)", [added.lastrowid, rank, len(data)])
+            total = db.execute("SELECT sum(size) FROM evidence_ranks").fetchone()[0]
+            while total > cap:
+                n, size = db.execute("SELECT n, size FROM evidence_ranks ORDER BY rank, n LIMIT 1").fetchone()
+                db.execute("DELETE FROM evidence WHERE n = ?", [n])
+                db.execute("DELETE FROM evidence_ranks WHERE n = ?", [n])
+                total -= size
 
     def evidence(self, halt_id: str) -> bytes | None:
         with self._connection() as db:
             rows = db.execute("SELECT data FROM evidence WHERE halt = ?", [halt_id]).fetchall()
         return rows[0][0] if rows else None
 
+    def with_evidence(self, ids: Sequence[str]) -> set[str]:
+        with self._connection() as db:
+            query = f"SELECT json_quote(halt) AS json FROM evidence WHERE halt {_LISTED}"
+            return set(msgspec.json.decode(_json_list(db, query, encode(ids).decode())))
+
+    def exchange(self, report: Report, revision: str | None) -> Fleet:
+        with self._transaction("IMMEDIATE" if report.writes else "DEFERRED") as db:
+            before = after = db.execute("SELECT coalesce(max(revision), '') FROM agents_revision").fetchone()[0]
+            for change in report.changes:
+                _change_agent(db, change)
+            if report.changes:
+                db.execute("REPLACE INTO agents_revision VALUES (0, ?)", [after := new_id()])
+            if report.heartbeat:
+                db.execute("REPLACE INTO heartbeats VALUES (?, ?)", [report.replica, report.heartbeat])
+            for replica in report.ended:
+                db.execute("DELETE FROM heartbeats WHERE replica = ?", [replica])
+                db.execute("DELETE FROM readings WHERE replica = ?", [replica])
+            if report.readings:
+                db.execute("REPLACE INTO readings VALUES (?, ?)", [report.replica, report.readings])
+            for counted in report.usage.items():
+                db.execute(
+                    "INSERT INTO usage VALUES (?, ?) ON CONFLICT DO UPDATE SET amount = amount + excluded.amount",
+                    counted,
+                )
+            records = None if before == revision else decode_records(_json_list(db, "SELECT json FROM agents"))
+            readings = dict(db.execute("SELECT replica, json FROM readings")) if report.readings else {}
+            return Fleet(after, records, dict(db.execute("SELECT replica, time FROM heartbeats")), readings)
+
+    def agent(self, agent: str) -> AgentRecord | None:
+        with self._connection() as db:
+            rows = db.execute("SELECT json FROM agents WHERE agent = ?", [agent]).fetchall()
+            return decode_record(rows[0][0]) if rows else None
+
+    def usage(self) -> dict[str, float]:
+        with self._connection() as db:
+            return dict(db.execute("SELECT name, amount FROM usage"))
+
     def close(self) -> None:
         with self._lock:
-            self._db.close()
+            self._file.close()
 
 
-def _halt(db: sqlite3.Connection, halt_id: str) -> Halt | None:
-    rows = db.execute("SELECT json FROM halts WHERE id = ?", [halt_id]).fetchall()
-    return decode_halt(rows[0][0]) if rows else None
+def _json_list(db: sqlite3.Connection, query: str, *values: Any) -> str:
+    """The rows' `json` as one array. Fetching row by row would wait for the interpreter's lock at each."""
+    return f"[{db.execute(f'SELECT group_concat(json) FROM ({query})', values).fetchone()[0] or ''}]"
+
+
+def _halts(db: sqlite3.Connection, ids: Sequence[str]) -> list[Halt]:
+    return _decode_halts(_json_list(db, f"SELECT json FROM halts WHERE id {_LISTED}", encode(ids).decode()))
 
 
 def _apply(db: sqlite3.Connection, event: Event) -> None:
     db.execute("INSERT INTO events (json) VALUES (?)", [encode(event)])
     if halt := event.halt:
         db.execute("REPLACE INTO halts VALUES (?, ?, ?)", [halt.id, halt.cleared_time, encode(halt)])
-    elif event.ends_setting:
+        db.execute(
+            "UPDATE evidence_ranks SET rank = ? WHERE n = (SELECT n FROM evidence WHERE halt = ?)",
+            [base.evidence_rank(halt), halt.id],
+        )
+    elif event.setting and event.ends_setting:
         db.execute("DELETE FROM settings WHERE name = ?", [event.setting])
-    else:
+    elif event.setting:
         db.execute("REPLACE INTO settings VALUES (?, ?)", [event.setting, encode(event)])
+
+
+def _change_agent(db: sqlite3.Connection, change: AgentChange) -> None:
+    agent, connection, record, new = change
+    matched = db.execute("DELETE FROM agents WHERE agent = ? AND (? OR connection = ?)", [agent, new, connection])
+    if record is not None and (new or matched.rowcount):
+        db.execute("INSERT INTO agents VALUES (?, ?, ?)", [agent, connection, encode(record)])

@@ -1,0 +1,132 @@
+"""Agents that leave without a clean close. They are listed as lost, and halted if they were in mid-episode."""
+
+import asyncio
+import heapq
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from offmap.protocol.halt import Halt
+from offmap_service.agents.fleet import FleetState
+from offmap_service.agents.session import Leaving, Session
+from offmap_service.errors import Unavailable
+from offmap_service.halts.manager import HaltManager
+from offmap_service.state.store_sync import StoreSync
+from offmap_service.stores.events import Event
+from offmap_service.stores.fleet import AgentRecord
+
+RETURN_SECONDS = 3.0
+"""How long a client has to connect again before it counts as lost."""
+MAX_LOST = 10_000
+_GOODBYE_SECONDS = 1.0
+
+
+class LostAgents:
+    def __init__(self, store_sync: StoreSync, fleet: FleetState, halt_manager: HaltManager) -> None:
+        self._store_sync = store_sync
+        self._active_halts = store_sync.active_halts
+        self._fleet = fleet
+        self._halt_manager = halt_manager
+        self._away_since: dict[str, float] = {}
+
+    def left(self, session: Session, how: Leaving) -> None:
+        record = session.record(self._fleet.replica)
+        owes_stop = any(halt.id not in session.confirmed for halt in self._active_halts.of_fleet())
+        may_move = not (session.at_rest or session.stopped)
+        if (how == "closed" and not (owes_stop and may_move)) or (how == "sent away" and not session.has_acted):
+            self._fleet.remove(record)
+        else:
+            self._fleet.put(replace(record, state="away", running=record.running and how == "dropped"))
+
+    async def predecessor(self, session: Session) -> AgentRecord | None:
+        """The agent's record from before this session. A clean close at another replica is given time to arrive."""
+        deadline = time.monotonic() + _GOODBYE_SECONDS
+        while record := await self._fleet.look_up(session.agent):
+            elsewhere = record.state == "connected" and record.replica != self._fleet.replica
+            if not (elsewhere and _is_replaced(record, session)) or time.monotonic() > deadline:
+                break
+            await asyncio.sleep(0.05)
+        if record and record.halt_id and _is_replaced(record, session):
+            await self._store_sync.find(record.halt_id)
+        return record
+
+    def replaced(self, record: AgentRecord, session: Session) -> None:
+        if _is_replaced(record, session):
+            self._halt(record, "this agent's previous process vanished in mid-episode, or is still running")
+
+    async def dismiss(self, agents: Sequence[str], by: str, reason: str) -> list[str]:
+        await self._fleet.refresh()
+        records = filter(None, map(self._fleet.records.get, dict.fromkeys(agents)))
+        if lost := [record for record in records if record.state == "lost"]:
+            await self._store_sync.commit([Event(kind="dismissed", by=by, reason=reason, agent=r.agent) for r in lost])
+            for record in lost:
+                self._fleet.remove(record)
+            await self._fleet.refresh()
+        return [record.agent for record in lost]
+
+    async def keep_watching(self) -> None:
+        while True:
+            await asyncio.sleep(0.25)
+            if self._store_sync.read_problem:
+                self._away_since.clear()  # No agent can connect meanwhile.
+            elif overdue := self._overdue():
+                await self._fleet.refresh()  # It may have just connected to another replica.
+                for record in overdue:
+                    with suppress(Unavailable):
+                        await self._give_up(record)
+                self._forget_oldest()
+
+    def _overdue(self) -> list[AgentRecord]:
+        fleet, now = self._fleet, time.monotonic()
+        absent = [record for record in fleet.absent() if record.state != "lost"]
+        away = [record for record in absent if record.replica == fleet.replica]
+        self._away_since = {record.connection: self._away_since.get(record.connection, now) for record in away}
+        dead = set(filter(fleet.is_dead, {record.replica for record in absent}))
+        return [
+            record
+            for record in absent
+            if record.replica in dead or now - self._away_since.get(record.connection, now) > RETURN_SECONDS
+        ]
+
+    async def _give_up(self, record: AgentRecord) -> None:
+        if record.halt_id:
+            await self._store_sync.find(record.halt_id)
+        if self._fleet.records.get(record.agent) != record:
+            return
+        if record.instance is None and record.stopped:
+            self._fleet.remove(record)  # An HTTP agent has no other way to close.
+            return
+        record = replace(record, state="lost", seen=self._fleet.last_seen(record))
+        if record.running and not record.continues:
+            self._halt(record, "the agent vanished in mid-episode: its connection ended without a clean close")
+            record = replace(record, running=False)
+        self._fleet.put(record)
+        self._store_sync.record(Event(kind="lost", by="offmap", reason="it left without closing", agent=record.agent))
+
+    def _halt(self, record: AgentRecord, reason: str) -> None:
+        # Ids that every replica would choose, so that two of them raise one halt.
+        unused = [id_ for id_ in (record.halt_id, record.connection) if id_ and not self._active_halts.get(id_)]
+        if unused and not self._active_halts.ids_of(record.agent):
+            halt = Halt(
+                id=unused[0],
+                agent=record.agent,
+                cause="unreachable",
+                reason=reason,
+                by="offmap",
+                step=record.step,
+                model=record.model,
+                labels=record.labels,
+            )
+            self._halt_manager.raise_halt(halt)
+
+    def _forget_oldest(self) -> None:
+        lost = [record for record in self._fleet.records.values() if record.state == "lost"]
+        for record in heapq.nsmallest(len(lost) - MAX_LOST, lost, key=lambda record: record.seen):
+            self._fleet.remove(record)
+
+
+def _is_replaced(record: AgentRecord, session: Session) -> bool:
+    """Whether another process has taken the id of one that was in mid-episode."""
+    return record.running and record.instance != session.instance

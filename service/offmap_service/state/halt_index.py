@@ -1,0 +1,210 @@
+"""Finds halts among all that the store keeps, in a SQLite table in memory.
+
+Queries run on a thread of their own, inside SQLite, so they do not hold up agents. Each takes and gives one JSON
+text, because Python's `sqlite3` waits for the interpreter's lock at every row.
+"""
+
+import asyncio
+import sqlite3
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from offmap.protocol.halt import FLEET, Halt
+from offmap_service.errors import Unavailable
+from offmap_service.state.store_sync import StoreSync
+from offmap_service.stores import base
+
+_ROWS_AT_ONCE = 250
+_UPDATE_SECONDS = 0.5
+_COLUMNS = (
+    *("id", "time", "agent", "cause", "model", "active", "outcome"),
+    *("cleared", "detector", "finding", "labels", "text", "version"),
+)
+_SCHEMA = f"""
+CREATE TABLE halts ({", ".join(_COLUMNS)}, PRIMARY KEY (id));
+CREATE INDEX by_time ON halts (time, id);
+CREATE INDEX by_agent ON halts (agent);
+CREATE INDEX by_clearing ON halts (cleared);
+CREATE INDEX by_detector ON halts (detector, model, outcome) WHERE cause = 'novelty';
+"""
+_ADD = f"""
+INSERT INTO halts SELECT {", ".join(f"json_extract(value, '$[{n}]')" for n in range(len(_COLUMNS)))}
+FROM json_each(?) WHERE true
+ON CONFLICT (id) DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in _COLUMNS[1:])}
+WHERE excluded.version > version
+"""
+_LABEL = "(SELECT value FROM json_each(labels) WHERE key = ?)"
+_TRIM = "DELETE FROM halts WHERE cleared <= (SELECT cleared FROM halts ORDER BY cleared DESC LIMIT 1 OFFSET ?)"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search:
+    """What is None or empty matches all. The outcome "none" matches cleared halts that were not marked."""
+
+    active: bool | None = None
+    agent: str | None = None
+    with_fleet: bool = False
+    cause: str | None = None
+    model: str | None = None
+    label: Sequence[str] = ()
+    outcome: str | None = None
+    since: float | None = None
+    until: float | None = None
+    q: str = ""
+
+    def where(self) -> tuple[str, list[Any]]:
+        tests = [
+            ("active = ?", self.active),
+            (f"agent IN (?, '{FLEET}')" if self.with_fleet else "agent = ?", self.agent),
+            ("cause = ?", self.cause),
+            ("model = ?", self.model),
+            ("outcome = ?", self.outcome),
+            ("time >= ?", self.since),
+            ("time < ?", self.until),
+            *(("? IN (SELECT key || '=' || value FROM json_each(labels))", label) for label in self.label),
+            *(("instr(text, ?)", word) for word in self.q.casefold().split()),
+        ]
+        given = [(test, value) for test, value in tests if value is not None]
+        return " AND ".join(["true", *(test for test, _ in given)]), [value for _, value in given]
+
+
+class HaltIndex:
+    def __init__(self, store_sync: StoreSync) -> None:
+        self._store_sync = store_sync
+        self._db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+        self._db.executescript(_SCHEMA)
+        self._thread = ThreadPoolExecutor(1, "offmap-search")
+        self._changed: dict[str, Halt] = {}
+        self._must_load = self._must_forget = False
+        self._complete = False
+        self._adding, self._loading = asyncio.Lock(), asyncio.Lock()
+
+    def note(self, halt: Halt) -> None:
+        self._changed[halt.id] = halt
+
+    def reload(self, replaced: bool) -> None:
+        self._must_load = True
+        if replaced:
+            self._must_forget, self._complete = True, False
+
+    async def keep_current(self) -> None:
+        while True:
+            if self._changed:
+                await self._add_changed()
+                await self._run(_TRIM, base.KEPT_CLEARED)
+            with suppress(Unavailable):
+                await self._load()
+            await asyncio.sleep(_UPDATE_SECONDS)
+
+    async def page(self, search: Search, limit: int, before: tuple[float, str] | None) -> tuple[list[str], int]:
+        """The ids of the newest matches before that time and id, and how many match in all."""
+        await self._catch_up(search)
+        where, values = search.where()
+        # Sorting the matches is quicker than walking the index of times, unless they are many.
+        total = await self._run(f"SELECT count(*) FROM halts WHERE {where}", *values)
+        order = "time DESC, id DESC" if total > 5000 else "+time DESC, id DESC"
+        if before:
+            where, values = f"{where} AND (time, id) < (?, ?)", [*values, *before]
+        return await self._ids(f"SELECT id FROM halts WHERE {where} ORDER BY {order} LIMIT ?", *values, limit), total
+
+    async def ids(self, search: Search, most_cleared: int) -> list[str]:
+        """Of all active matches and the most recently cleared ones, newest first."""
+        await self._catch_up(search)
+        rows, values = _active_and_latest(search, most_cleared)
+        return await self._ids(f"SELECT id FROM ({rows}) ORDER BY time DESC", *values)
+
+    async def groups(self, search: Search, most_cleared: int, by: Sequence[str]) -> list[tuple[list[Any], list[str]]]:
+        """The same halts' ids, for each combination of values of `by`. Largest group first."""
+        await self._catch_up(search)
+        rows, values = _active_and_latest(search, most_cleared)
+        keys = ", ".join(_LABEL if ":" in name else name for name in by)
+        names = [name.removeprefix("label:") for name in by if ":" in name]
+        listed = (
+            f"SELECT json_array({keys}) AS shared, json_group_array(id) AS ids FROM ({rows} ORDER BY time DESC) "
+            "GROUP BY shared ORDER BY count(*) DESC"
+        )
+        query = f"SELECT json_group_array(json_array(json(shared), json(ids))) FROM ({listed})"
+        return msgspec.json.decode(await self._run(query, *names, *values), type=list[tuple[list[Any], list[str]]])
+
+    async def outcomes(self, model: str, detector: str) -> dict[str, int]:
+        """How many of this detector's novelty halts are "real", "false", or neither ("none")."""
+        await self._catch_up(Search())
+        query = (
+            "SELECT json_group_object(marked, n) FROM (SELECT coalesce(outcome, 'none') AS marked, count(*) AS n "
+            "FROM halts WHERE cause = 'novelty' AND detector = ? AND model = ? GROUP BY marked)"
+        )
+        return msgspec.json.decode(await self._run(query, detector, model), type=dict[str, int])
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        self._db.close()
+
+    async def _catch_up(self, search: Search) -> None:
+        await self._add_changed()
+        if not (search.active or self._complete):
+            await self._load()
+
+    async def _add_changed(self) -> None:
+        async with self._adding:
+            changed, self._changed = iter(self._changed.values()), {}
+            while halts := list(islice(changed, _ROWS_AT_ONCE)):
+                await self._add(halts)
+
+    async def _load(self) -> None:
+        """The cleared halts. Active ones all pass through `note`."""
+        async with self._loading:
+            if not self._must_load:
+                return
+            self._must_load, sync, offset = False, self._store_sync, 0
+            try:
+                if self._must_forget:
+                    self._must_forget = False
+                    await self._run("DELETE FROM halts WHERE NOT active")
+                while halts := await sync.ask(partial(sync.store.cleared, _ROWS_AT_ONCE, offset)):
+                    await self._add(halts)
+                    offset += len(halts)
+            except BaseException:
+                self._must_load = True
+                raise
+            self._complete = not self._must_forget
+
+    async def _add(self, halts: Iterable[Halt]) -> None:
+        await self._run(_ADD, base.encode([_row(halt) for halt in halts]).decode())
+
+    async def _ids(self, query: str, *values: Any) -> list[str]:
+        listed = await self._run(f"SELECT json_group_array(id) FROM ({query})", *values)
+        return msgspec.json.decode(listed, type=list[str])
+
+    async def _run(self, query: str, *values: Any) -> Any:
+        """The first value of the result."""
+        row = await asyncio.wrap_future(self._thread.submit(lambda: self._db.execute(query, values).fetchone()))
+        return row and row[0]
+
+
+def _active_and_latest(search: Search, most_cleared: int) -> tuple[str, list[Any]]:
+    where, values = search.where()
+    matches = f"SELECT id, time, agent, cause, model, finding, labels FROM halts WHERE {where}"
+    query = f"{matches} AND active UNION ALL SELECT * FROM ({matches} AND NOT active ORDER BY cleared DESC LIMIT ?)"
+    return query, [*values, *values, most_cleared]
+
+
+def _row(halt: Halt) -> tuple[object, ...]:
+    """In the order of `_COLUMNS`."""
+    labels = " ".join(f"{name}={value}" for name, value in halt.labels.items())
+    words = halt.id, halt.agent, halt.reason, halt.model, labels, halt.by, halt.cleared_by, halt.cleared_reason
+    text = " ".join(filter(None, words)).casefold().replace("\0", " ")
+    found = halt.finding
+    finding = found and ":".join(filter(None, (found.kind, found.key, found.feature)))
+    outcome = None if halt.active else halt.outcome or "none"
+    version = (not halt.active) + len(halt.corrections)
+    return (
+        *(halt.id, halt.time, halt.agent, halt.cause, halt.model, halt.active, outcome),
+        *(halt.cleared_time, halt.detector, finding, halt.labels, text, version),
+    )

@@ -1,0 +1,132 @@
+"""What operators are told about halts: clears, outcomes, searches and rates."""
+
+import json
+
+import pytest
+
+from tests.agents import episode, post_rows
+from tests.servers import Service, fill_store, wait_for
+
+WHY = {"by": "ana", "reason": "checked"}
+
+
+@pytest.fixture(scope="module")
+def filled(toy, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("filled")
+    fill_store(folder / "halts.db", 4100, active=30)
+    with Service(toy.model, folder=folder) as running:
+        yield running
+        assert "Traceback" not in running.log
+
+
+def test_a_clear_with_another_outcome_is_refused_and_a_correction_keeps_history(service, agent, cli):
+    one, other = service.halt(agent)["id"], service.halt(agent)["id"]
+
+    def post(path, **body):
+        return service.http.post(f"/v1/halts/{path}", json=WHY | body)
+
+    assert post(f"{one}/outcome", outcome="real").status_code == 409
+    assert post(f"{one}/clear", outcome="real").is_success and post(f"{one}/clear", outcome="real").is_success
+    assert post(f"{one}/clear", by="bob").json()["cleared_by"] == "ana"
+    for refused in post(f"{one}/clear", by="bob", outcome="false"), post("clear", ids=[other, one], outcome="false"):
+        assert refused.status_code == 409 and "cleared by ana" in refused.json()["detail"]
+    assert service.get(f"/v1/halts/{other}")["active"]
+
+    assert cli("halts", "mark", one, "false", "--by", "bob", "--reason", "a fly", "--url", service.url).status == 0
+    halt = post(f"{one}/outcome", outcome=None).json()
+    history = [(each["by"], each["previous"], each["outcome"]) for each in halt["corrections"]]
+    assert history == [("bob", "real", "false"), ("ana", "false", None)] and halt["cleared_by"] == "ana"
+    assert [each["id"] for each in service.halts(agent, outcome="none")] == [one]
+    assert [event["kind"] for event in service.get("/v1/audit", limit=2)] == ["corrected"] * 2
+
+
+def test_a_clear_says_what_still_holds_the_agent(filled, agent, cli):
+    one, two, fleet = (filled.halt(name, name)["id"] for name in (agent, agent, "*"))
+    assert [each["id"] for each in filled.clear(one)["held_by"]] == [fleet, two]
+    said = cli("halts", "clear", two, "--reason", "checked", "--by", "ana", "--url", filled.url).out
+    assert f"halt {fleet} (*) still holds the fleet" in said
+    assert filled.clear(fleet)["held_by_count"] == 30 and filled.clear(two)["held_by"] == []
+    history = filled.get("/v1/halts/search", agent=agent, with_fleet=True)["halts"]
+    assert [(each["id"], each["cleared_by"]) for each in history] == [(fleet, "tester"), (two, "ana"), (one, "tester")]
+
+
+def test_halting_a_mistyped_name_says_that_nothing_was_stopped(service, agent, cli):
+    post_rows(service, agent, episode(1))
+    typo = cli("halts", "raise", agent[:-1], "--reason", "smoke", "--by", "ana", "--url", service.url)
+    assert "has stopped nothing" in typo.out and f"did you mean {agent}" in typo.err
+    assert "not connected" in cli("halts", "list", "--agent", agent[:-1], "--url", service.url).out
+    assert service.halt(agent)["presence"] == "connected"
+
+
+def test_pages_cover_every_match_once(filled):
+    query, found = {"model": "toy", "label": "site=north", "limit": 500}, []
+    while (page := filled.get("/v1/halts/search", **query))["next"]:
+        found, query["cursor"] = found + page["halts"], page["next"]
+    found += page["halts"]
+    assert [halt["reason"].split()[-1] for halt in found] == [f"{n}." for n in range(4098, -1, -2)]
+    assert page["total"] == 2050
+    for query, total in [
+        ({"q": found[-1]["id"].upper()}, 1),
+        ({"q": "JOINT case 4093."}, 1),
+        ({"q": "%"}, 0),
+        ({"q": "' OR 1 --"}, 0),
+        ({"agent": "agent-7"}, 3),
+        ({"active": True}, 30),
+        ({"outcome": "false"}, 1357),
+        ({"since": found[10]["time"], "until": found[0]["time"]}, 20),
+    ]:
+        assert filled.get("/v1/halts/search", model="toy", **query)["total"] == total, query
+
+
+def test_the_command_lists_thousands_and_says_where_it_stops(filled, cli):
+    listed = cli("halts", "list", "--all", "--model", "toy", "--limit", 3000, "--url", filled.url)
+    assert len(listed.out.splitlines()) == 1 + 30 + 3000 and "last 3000 cleared halts" in listed.err
+    groups = cli("halts", "list", "--model", "toy", "--group-by", "label:site", "--json", "--url", filled.url)
+    assert {each["key"]["label:site"]: each["count"] for each in json.loads(groups.out)} == {"north": 15, "south": 15}
+
+
+def test_a_filter_lifts_another_operators_halt_only_when_told_to(service, agent, cli):
+    novel = post_rows(service, agent, episode(1, broken_at=1), labels={"run": agent})[-1]["halt_id"]
+    theirs = service.halt(agent, "person in the cell")["id"]
+
+    def clear(*flags):
+        return cli("halts", "clear", "--label", f"run={agent}", *flags, "--reason", "r", "--url", service.url).out
+
+    said = clear("--model", "toy", "--by", "bob")
+    assert f"{novel} of {agent} is cleared" in said and "tester ordered it (person in the cell)" in said
+    assert [halt["id"] for halt in service.halts(agent, active=True)] == [theirs]
+    clear("--cause", "operator", "--by", "bob")
+    service.halt(agent)
+    clear("--by", "tester")
+    assert service.halts(agent, active=True) == []
+
+
+def test_the_false_halt_rate_counts_marks_and_monitored_steps(service, agent):
+    [before] = service.get("/v1/false-halts")
+    post_rows(service, f"{agent}-shadow", episode(5), shadow=True)
+    for outcome in ("false", "false", "real", None):
+        service.clear(post_rows(service, agent, episode(2, broken_at=2))[-1]["halt_id"], outcome=outcome)
+    expected = {"steps": 12, "episodes": 4, "false_halts": 2, "real_halts": 1, "unmarked_halts": 1}
+    wait_for(lambda: {name: service.get("/v1/false-halts")[0][name] - before[name] for name in expected} == expected)
+    [after] = service.get("/v1/false-halts")
+    assert after["over_budget"] and after["allowed"] == after["steps"] / 1e12 and "false halts in" in after["measured"]
+
+
+def test_nearness_keeps_its_peak(service, agent):
+    post_rows(service, agent, episode(2, broken_at=2), shadow=True)
+    post_rows(service, agent, episode(2), shadow=True)
+    seen = service.agent(agent)
+    assert 0 <= seen["nearness"] < 1 == seen["nearness_peak"] == service.get(f"/v1/agents/{agent}/trace")["nearness"][2]
+
+
+def test_evidence_is_downloaded_by_outcome_and_replaces_no_file(service, agent, cli, tmp_path):
+    ids = [post_rows(service, f"{agent}{n}", episode(2, broken_at=2))[-1]["halt_id"] for n in range(2)]
+    wait_for(lambda: all(service.get(f"/v1/halts/{each}")["evidence"] for each in ids))
+    service.clear(ids[0], outcome="false")
+    (tmp_path / "notes.txt").write_text("mine")
+    refused = cli("halts", "evidence", ids[0], "--out", tmp_path / "notes.txt", "--url", service.url)
+    assert refused.status == 2 and (tmp_path / "notes.txt").read_text() == "mine"
+    for _ in range(2):
+        assert cli("halts", "evidence", "--outcome", "false", "--out", tmp_path, "--url", service.url).status == 0
+    assert (tmp_path / f"halt-{ids[0]}.npz").stat().st_mode & 0o077 == 0
+    assert not (tmp_path / f"halt-{ids[1]}.npz").exists()
