@@ -21,6 +21,7 @@ _FLAGS = (
     "observation_columns",
     "action_columns",
     "episode_columns",
+    "clock_column",
     "action_timing",
     "action_limits",
     "lossy_images",
@@ -97,6 +98,7 @@ def reader_options(command: Command) -> Command:
     @_columns_option("observation", "A table's features, as in 'x,joint_*'.  [default: the model's, or all others]")
     @_columns_option("action", "A table's actions.  [default: the model's, or action, action_*]")
     @_columns_option("episode", "What tells a table's episodes apart.  [default: episode, episode_id, env_id, ...]")
+    @click.option("--clock-column", metavar="NAME", help="A table's clock, or none.  [default: step, time, ...]")
     @click.option(
         "--action-timing",
         type=click.Choice(["next", "previous"]),

@@ -1,7 +1,7 @@
 """A logged episode, whatever file it came from: row t holds x_t and the action that led to it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -22,9 +22,23 @@ Rows: TypeAlias = dict[str, Array]
 MOST_EPISODES = 200_000
 GAP_PERIODS = 1.5
 """An interval of more than this many periods between two rows is a gap."""
+_MOST_ROW_BYTES = 32 << 20
+_MOST_CLASSES = 65_536
 _PIECE_BYTES = 512 << 10
 # What logs call an observation that was a bare array.
-_BARE_NAMES = ("state", "states", "vector", "obs", "observation", "observations", "image", "images", "pixels", "rgb")
+_BARE_NAMES = (
+    "state",
+    "states",
+    "vector",
+    "obs",
+    "observation",
+    "observations",
+    "image",
+    "images",
+    "pixels",
+    "rgb",
+    "observation.state",
+)
 
 
 def piece_rows(row_bytes: int) -> int:
@@ -35,6 +49,16 @@ def piece_rows(row_bytes: int) -> int:
 def require_few_episodes(count: int) -> None:
     if count > MOST_EPISODES:
         raise InputError(f"there are more than {MOST_EPISODES:,} episodes, the most that offmap reads at once")
+
+
+def require_small_rows(what: str, row_bytes: int) -> None:
+    if row_bytes > _MOST_ROW_BYTES:
+        raise InputError(f"{what} takes {row_bytes >> 20:,} MB a row, and the limit is {_MOST_ROW_BYTES >> 20} MB")
+
+
+def require_few_classes(counts: Iterable[int]) -> None:
+    if wrong := [count for count in counts if not 0 < count <= _MOST_CLASSES]:
+        raise InputError(f"a discrete value has {wrong[0]:,} classes, and may have 1 to {_MOST_CLASSES:,}")
 
 
 @contextmanager
@@ -131,13 +155,19 @@ class Episode:
         with blamed(self.name):
             bare = len(self.keys) == len(spaces.observations) == 1 and self.keys[0] in _BARE_NAMES
             sources = spaces.select(self.keys[0] if bare else {name: name for name in self.keys}, taker)
+            orders = {
+                name: _order(self.feature_names.get(sources[name]), key.names, f'"{sources[name]}"', taker)
+                for name, key in spaces.observations.items()
+            }
+            action_order = _order(self.action_names, spaces.actions.names, "the action", taker)
             if h_size and "h" not in self.columns:
                 raise InputError('it has no "h", the agent\'s own state')
         clock = [CLOCK] if spaces.rate and CLOCK in self.columns else []
         for rows in self.read([*sources.values(), "action", *(["h"] if h_size else []), *clock]):
-            observations = {name: rows[source] for name, source in sources.items()}
+            observations = {name: _in_order(rows[source], orders[name]) for name, source in sources.items()}
             with blamed(self.name):
-                actions = _from_unit(rows["action"], spaces.actions) if self.unit_actions else rows["action"]
+                actions = _in_order(rows["action"], action_order)
+                actions = _from_unit(actions, spaces.actions) if self.unit_actions else actions
                 steps = spaces.pack_rows(
                     observations, actions, rows.get("h"), first=first, time=rows.get(CLOCK), h_size=h_size, taker=taker
                 )
@@ -151,9 +181,32 @@ class Episode:
             first = np.arange(len(steps)) + start == 0
             for row in np.flatnonzero(~spaces.valid(steps, first))[:1]:
                 fault = spaces.fault(steps[row : row + 1], first[row])
-                raise InputError(f"{self.name}: in row {start + row}, {fault}")
+                raise InputError(f"{self.name}: in row {start + row}, {fault}{_culprit(spaces, steps[row])}")
             yield steps
             start += len(steps)
+
+
+def _order(logged: Sequence[str] | None, wanted: Sequence[str] | None, what: str, taker: str) -> list[int] | None:
+    """Where each of a model's features is in the log, if both name them and they differ."""
+    if not logged or not wanted or tuple(logged) == tuple(wanted):
+        return None
+    places = {name: place for place, name in enumerate(logged)}
+    if missing := [name for name in wanted if name not in places]:
+        raise InputError(f'{taker} needs "{missing[0]}", but {what} has {", ".join(logged):.200}')
+    return [places[name] for name in wanted]
+
+
+def _in_order(rows: Array, order: list[int] | None) -> Array:
+    return rows if order is None else rows.reshape(len(rows), -1)[:, order]
+
+
+def _culprit(spaces: Spaces, step: Any) -> str:
+    """Names the first feature of a step that is not finite."""
+    parts = [(key.names, step["observation"][name]) for name, key in spaces.observations.items()]
+    for names, values in [*parts, (spaces.actions.names, step["action"])]:
+        if names and not (finite := np.isfinite(values)).all():
+            return f' (in "{names[finite.argmin()]}")'
+    return ""
 
 
 def _from_unit(rows: Array, actions: Actions) -> Array:

@@ -1,6 +1,7 @@
 """Minari datasets, read by `minari` itself. An episode there has N actions and N + 1 observations."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,7 +14,16 @@ import numpy as np
 from offmap.errors import InputError
 from offmap.protocol.episode_file import bare_key, is_observation
 from offmap.spaces import Actions, Array
-from offmap_models.logs.episode import Column, Episode, Rows, piece_rows
+from offmap_models.logs.episode import (
+    Column,
+    Episode,
+    Rows,
+    blamed,
+    piece_rows,
+    require_few_classes,
+    require_few_episodes,
+    require_small_rows,
+)
 from offmap_models.logs.formats import LogFormat
 from offmap_models.logs.options import ReadOptions
 from offmap_models.logs.temp_arrays import TempArrays
@@ -53,6 +63,10 @@ def _episodes(folder: Path, options: ReadOptions) -> list[Episode]:
             # Minari would call whatever entry point the dataset names, to learn them.
             raise ValueError("it does not state its spaces, and offmap runs no code that a file names")
         storage = MinariStorage.read(folder)
+        require_few_episodes(storage.total_episodes)
+        if "jpeg_encoding" not in metadata and storage.total_episodes and not _decodes(storage):
+            # Minari takes the silence of a dataset from before JPEG storage for JPEG.
+            storage = type(storage)(folder, storage.observation_space, storage.action_space, jpeg_encoding=False)
         actions = Actions.declared_by(storage.action_space)
         parts = _parts(storage.observation_space)
         listed = list(storage.get_episode_metadata(range(storage.total_episodes)))
@@ -60,6 +74,11 @@ def _episodes(folder: Path, options: ReadOptions) -> list[Episode]:
     spaces = {name: space for name, (_, space) in parts.items()}
     columns = {name: _column(space) for name, space in spaces.items()} | {"action": _column(storage.action_space)}
     columns |= {"reward": Column((), np.dtype(float)), "is_terminal": Column((), np.dtype(bool))}
+    with blamed(folder):
+        for name, column in columns.items():
+            require_small_rows(f'"{name}"', math.prod(column.shape) * column.dtype.itemsize)
+        sizes = [int(space.n) for space in spaces.values() if isinstance(space, gym.spaces.Discrete)]
+        require_few_classes([*sizes, *(actions.classes if actions.kind == "discrete" else ())])
     places = {name: place for name, (place, _) in parts.items()}
     classes = {name: int(s.n) for name, s in spaces.items() if isinstance(s, gym.spaces.Discrete) and not s.start}
     lossy = tuple(name for name, space in spaces.items() if storage.jpeg_encoding and is_image_space(space))
@@ -80,6 +99,15 @@ def _episodes(folder: Path, options: ReadOptions) -> list[Episode]:
     ]
 
 
+def _decodes(storage: "MinariStorage") -> bool:
+    """Whether the first episode can be read as the storage says that it is encoded."""
+    try:
+        next(iter(storage.get_episodes([0])))
+    except (OSError, TypeError):
+        return False
+    return True
+
+
 @contextmanager
 def _blamed(folder: Path) -> Iterator[None]:
     try:
@@ -87,7 +115,16 @@ def _blamed(folder: Path) -> Iterator[None]:
     except ImportError as error:
         # Minari hides which module is missing behind an error of its own.
         raise error.__context__ or error from None
-    except (OSError, ValueError, KeyError, TypeError, AssertionError, NotImplementedError) as error:
+    except (
+        OSError,
+        ValueError,
+        KeyError,
+        TypeError,
+        AssertionError,
+        NotImplementedError,
+        RecursionError,
+        MemoryError,
+    ) as error:
         raise InputError(f"{folder} cannot be read as a Minari dataset: {error!s:.200}") from error
 
 
@@ -133,9 +170,9 @@ def _read(
     storage: "MinariStorage", places: dict[str, _Place], index: int, rows: int, names: Sequence[str]
 ) -> Iterator[Rows]:
     """Minari decodes an episode whole. It waits on disk, because many are scored side by side."""
-    arrays, spool = _load(storage, places, index, rows), TempArrays()
+    arrays, stored = _load(storage, places, index, rows), TempArrays()
     length = piece_rows(sum(arrays[name][:1].nbytes for name in names))
-    pieces = [{name: spool.put(arrays[name][low : low + length]) for name in names} for low in range(0, rows, length)]
+    pieces = [{name: stored.put(arrays[name][low : low + length]) for name in names} for low in range(0, rows, length)]
     del arrays
     for tickets in pieces:
-        yield {name: spool.get(ticket) for name, ticket in tickets.items()}
+        yield {name: stored.get(ticket) for name, ticket in tickets.items()}

@@ -1,10 +1,13 @@
-"""Arrays parked on disk, for formats that cannot be read a few rows at a time."""
+"""Arrays kept on disk, for formats that cannot be read a few rows at a time.
+
+The files have no names, so nothing is left behind however the process ends.
+"""
 
 import math
 import os
 import tempfile
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -12,13 +15,15 @@ from offmap.spaces import Array
 
 
 class Ticket(NamedTuple):
+    """Where in the file an array is."""
+
     offset: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
 
 
 class TempArrays:
-    """An unnamed temporary file, which goes when the spool does."""
+    """One temporary file, in which arrays follow one another with nothing between them."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed by the finalizer)
@@ -33,3 +38,8 @@ class TempArrays:
         self._file.seek(ticket.offset)
         content = self._file.read(math.prod(ticket.shape) * ticket.dtype.itemsize)
         return np.frombuffer(content, ticket.dtype).reshape(ticket.shape)
+
+    def take(self, ticket: Ticket, rows: Array | slice, order: Literal["C", "F"] = "C") -> Array:
+        """Some rows of an array that is too large to `get`."""
+        self._file.flush()
+        return np.array(np.memmap(self._file, ticket.dtype, "r", ticket.offset, ticket.shape, order)[rows])

@@ -15,7 +15,7 @@ from offmap.spaces import Actions, Key, Spaces
 from offmap_models.loading.open_model import open_model
 from offmap_models.logs.formats import find_episodes
 from offmap_models.logs.options import ReadOptions
-from offmap_models.logs.tables import files
+from offmap_models.logs.tables import queries
 from offmap_models.worlds import families
 from tests.toy import TINY
 
@@ -98,7 +98,7 @@ def test_a_table_as_people_save_it_gives_the_clean_result(tmp_path, variant):
         (CLEAN.replace("0,1,1.5", ",1,1.5"), 'data row 2, "episode" is empty'),
         ("\n".join([HEADER, *reversed(LINES)]), '"step" goes from 1 to 0'),
         ("\n".join([HEADER, *LINES[:2], *LINES[1:]]), '"step" goes from 1 to 1'),
-        (rearranged(0, 2, 3, 4) + "0,1,1,1", "episode 0 comes back"),
+        (rearranged(0, 2, 3, 4) + "0,1,1,1", "data row 6, an episode comes back"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (HEADER, "no rows"),
     ],
@@ -113,9 +113,9 @@ def test_an_ambiguous_or_broken_table_is_refused_with_the_cause(tmp_path, conten
 @pytest.mark.parametrize(
     "reshape",
     [
-        lambda row: row,
+        lambda row: {"episode": row["episode"], "x_0": row["x"], "x_1": row["speed"], "action": row["action"]},
         lambda row: {"episode_index": row["episode"], "obs": [row["x"], row["speed"]], "action": [row["action"]]},
-        lambda row: {"episode": row["episode"], "obs": {"x": row["x"], "v": row["speed"]}, "action": row["action"]},
+        lambda row: {"episode": row["episode"], "obs": {"1": row["speed"], "0": row["x"]}, "action": row["action"]},
     ],
 )
 def test_typed_tables_may_hold_lists_and_objects(tmp_path, name, reshape):
@@ -142,24 +142,25 @@ def test_flags_name_columns_and_the_timing(tmp_path):
     assert [actions for _, actions in read(path, **flags, action_timing="previous")] == [[0, 0, 2], [0, 1]]
 
 
-def test_later_files_follow_the_first_files_columns(tmp_path, caplog):
+def test_later_files_follow_the_first_files_columns(tmp_path):
     saved(tmp_path, "q,p,mode,day,action_y,action_x\n" + "1,2,idle,2026-03-14,3,4\n" * 2, "a.csv")
     saved(tmp_path, "action_x,P,Q,action_y\n4,2,1,3\n4,2,1,3\n", "b.csv")
     for episode in find_episodes([tmp_path]):
         (rows,) = episode.read(["state", "action"])
         assert [*rows["state"][1], *rows["action"][1]] == [1, 2, 3, 4]
-    assert "hold no numbers: 'mode', 'day'" in caplog.text
+    assert find_episodes([tmp_path])[0].left_out == {"mode": "text", "day": "text"}
 
 
-def test_columns_that_can_only_go_by_their_order_are_named_aloud(tmp_path, caplog):
+def test_columns_that_can_only_go_by_their_order_are_refused(tmp_path):
     unnamed, swapped = Spaces({"state": Key("vector", (2,))}, SPACES.actions), rearranged(0, 1, 3, 2, 4, 5)
     assert read(saved(tmp_path, swapped)) == EXPECTED
     assert read(saved(tmp_path, swapped), unnamed, observation_columns=("x", "speed")) == EXPECTED
     assert read(saved(tmp_path, swapped.replace("speed,x", "x_1,x_0")), unnamed) == EXPECTED
-    assert not caplog.messages
-    assert read(saved(tmp_path, swapped), unnamed) != EXPECTED
-    [warning] = caplog.messages
-    assert "(speed, x)" in warning and "--observation-columns" in warning
+    with pytest.raises(InputError, match=r"\(speed, x\).*--observation-columns"):
+        read(saved(tmp_path, swapped), unnamed)
+    pushes = Spaces(SPACES.observations, Actions("continuous", (0, 0), (9, 9)))
+    with pytest.raises(InputError, match=r"\(action_y, action_x\).*--action-columns"):
+        read(saved(tmp_path, CLEAN.replace("action,reward", "action_y,action_x")), pushes)
 
 
 def test_numbered_columns_go_by_number(tmp_path):
@@ -178,7 +179,7 @@ def test_episodes_survive_any_batching_and_interleaving(tmp_path_factory, length
     steps = [turns[:index].count(episode) for index, episode in enumerate(turns)]
     lines = [f"{episode},{step},{episode},{step},{step % 3},0" for episode, step in zip(turns, steps, strict=True)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "_BATCH_ROWS", batch)
+        patch.setattr(queries, "_BATCH_ROWS", batch)
         found = read(saved(tmp_path_factory.getbasetemp(), "\n".join([HEADER, *lines])))
     assert sorted(found) == [
         ([[episode, step] for step in range(length)], [0, *(step % 3 for step in range(length - 1))])

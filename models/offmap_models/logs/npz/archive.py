@@ -1,15 +1,13 @@
-"""Reading rows from an `.npz` of any size, without ever unpickling."""
+"""Reading rows from an `.npz` of any size, in bounded memory and without ever unpickling."""
 
 import hashlib
+import io
 import math
-import shutil
-import tempfile
-import weakref
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, Any, NamedTuple
@@ -17,9 +15,16 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from offmap.errors import InputError
-from offmap.spaces import Array
-from offmap_models.logs.episode import Rows, piece_rows
+from offmap.spaces import Array, shape_text
+from offmap_models.logs.episode import Rows, piece_rows, require_small_rows
+from offmap_models.logs.temp_arrays import TempArrays, Ticket
 
+MOST_ROWS = 10_000_000
+_MOST_ARRAYS = 1000
+# Only a constant packs so well.
+_HIGHEST_RATIO = 700
+_ANY_RATIO_BYTES = 512 << 20
+_HEADER_BYTES = 16 << 10
 _IN_MEMORY_BYTES = 4 << 20
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -29,12 +34,22 @@ _DAMAGE = (
     TokenError,
     NotImplementedError,
     RuntimeError,
+    SyntaxError,
 )
 
 
 class Header(NamedTuple):
+    """An array's shape and type, its order in the file, and where its values begin."""
+
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    fortran: bool
+    offset: int
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 @contextmanager
@@ -42,15 +57,22 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
             yield archive
+    except InputError:
+        raise
     except _DAMAGE as error:
-        raise InputError(f"{path} is truncated or is not an .npz file ({error})") from error
+        what = "is truncated or is not an .npz file" if path.stat().st_size else "is empty"
+        raise InputError(f"{path} {what} ({error!s:.200})") from error
 
 
 def _header(member: IO[bytes]) -> Header:
-    first_version = np.lib.format.read_magic(member) == (1, 0)
+    # NumPy would read a header of any stated length before it refused it.
+    start = io.BytesIO(member.read(_HEADER_BYTES))
+    first_version = np.lib.format.read_magic(start) == (1, 0)
     read = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
-    shape, _, dtype = read(member)
-    return Header(shape, dtype)
+    shape, fortran, dtype = read(start)
+    if min(shape, default=0) < 0:
+        raise ValueError("an array has a negative length")
+    return Header(shape, dtype, fortran, start.tell())
 
 
 class Archive:
@@ -61,55 +83,76 @@ class Archive:
         self.headers: dict[str, Header] = {}
         with _opened(path) as archive:
             members = [info for info in archive.infolist() if info.filename.endswith(".npy")]
+            self._require_within_limits(members)
             for info in members:
+                name = info.filename.removesuffix(".npy")
                 with archive.open(info) as member:
-                    header = _header(member)
-                if not header.dtype.hasobject and _bytes(header) > info.file_size:
-                    raise ValueError(f"{info.filename} is shorter than its header says")
-                self.headers[info.filename.removesuffix(".npy")] = header
+                    header = self.headers[name] = _header(member)
+                if not header.dtype.hasobject and header.offset + header.size > info.file_size:
+                    raise ValueError(f'"{name}" is shorter than its shape, {shape_text(header.shape)}')
         checksums = [path.name, *((info.filename, info.CRC) for info in members)]
         self.identity = hashlib.sha256(repr(checksums).encode()).hexdigest()[:16]
 
-    def array(self, name: str) -> Array:
+    def _require_within_limits(self, members: list[zipfile.ZipInfo]) -> None:
+        if len(members) > _MOST_ARRAYS:
+            raise InputError(f"{self.path} has {len(members):,} arrays, and offmap reads at most {_MOST_ARRAYS:,}")
+        if any(info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for info in members):
+            raise InputError(f"{self.path} is not compressed as NumPy compresses")
+        unpacked = sum(info.file_size for info in members)
+        if unpacked > max(_ANY_RATIO_BYTES, _HIGHEST_RATIO * self.path.stat().st_size):
+            raise InputError(
+                f"{self.path} would unpack to {unpacked >> 20:,} MB, more than {_HIGHEST_RATIO} times its size"
+            )
+
+    def verify(self) -> None:
+        """Finds damage that would otherwise show only once the rows are read."""
+        with _opened(self.path) as archive:
+            if damaged := archive.testzip():
+                raise ValueError(f"{damaged} fails its checksum")
+
+    def array(self, name: str, most_bytes: int = 8 * MOST_ROWS) -> Array:
         """One whole array."""
         if self.headers[name].dtype.hasobject:
             raise InputError(f'{self.path}: "{name}" is a pickled object, which offmap never opens')
+        if self.headers[name].size > most_bytes:
+            raise InputError(f'{self.path}: "{name}" takes more than {most_bytes / 1e6:.0f} MB, which is its limit')
         with _opened(self.path) as archive, archive.open(f"{name}.npy") as member:
             return np.lib.format.read_array(member, allow_pickle=False)
 
-    def pieces(self, names: Sequence[str], start: int, stop: int) -> Iterator[Rows]:
-        """Rows `start` to `stop` of the named arrays, a few megabytes at a time."""
-        contents = _contents(self, tuple(names))
-        row_bytes = sum(_bytes(self.headers[name]) // self.headers[name].shape[0] for name in names)
-        length = piece_rows(row_bytes)
-        for low in range(start, stop, length):
-            yield contents.rows(low, min(low + length, stop))
-
-
-def _bytes(header: Header) -> int:
-    return math.prod(header.shape) * header.dtype.itemsize
+    def pieces(self, names: Sequence[str], rows: range | Array) -> Iterator[Rows]:
+        """These rows of the named arrays, a few at a time."""
+        sizes = {name: self.headers[name].size // self.headers[name].shape[0] for name in names}
+        for name, size in sizes.items():
+            require_small_rows(f'{self.path}: "{name}"', size)
+        contents, length = _contents(self, tuple(names)), piece_rows(sum(sizes.values()))
+        for low in range(0, len(rows), length):
+            yield contents.rows(np.asarray(rows[low : low + length]))
 
 
 class _Contents:
-    """Small arrays are decoded. Large ones are unpacked to disk, because a zip member cannot seek."""
+    """The smallest arrays are decoded. The others are unpacked to disk, because a zip member cannot seek."""
 
     def __init__(self, archive: Archive, names: tuple[str, ...]) -> None:
-        large = [name for name in names if _bytes(archive.headers[name]) > _IN_MEMORY_BYTES]
-        self._arrays = {name: archive.array(name) for name in names if name not in large}
-        self._files: dict[str, Path] = {}
-        if not large:
-            return
-        folder = Path(tempfile.mkdtemp(prefix="offmap-"))
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        with _opened(archive.path) as opened:
-            for index, name in enumerate(large):
-                self._files[name] = folder / f"{index}.npy"
-                with opened.open(f"{name}.npy") as member, self._files[name].open("wb") as file:
-                    shutil.copyfileobj(member, file)
+        self._headers = archive.headers
+        self._arrays: dict[str, Array] = {}
+        self._unpacked: dict[str, tuple[TempArrays, Ticket]] = {}
+        total, file = 0, None
+        for name in sorted(names, key=lambda name: self._headers[name].size):
+            header = self._headers[name]
+            if (total := total + header.size) <= _IN_MEMORY_BYTES:
+                self._arrays[name] = archive.array(name)
+                continue
+            file = file or TempArrays()
+            with _opened(archive.path) as opened, opened.open(f"{name}.npy") as member:
+                blocks = iter(partial(member.read, 1 << 20), b"")
+                first, *_ = [file.put(np.frombuffer(block, np.uint8)) for block in blocks]
+            self._unpacked[name] = file, Ticket(first.offset + header.offset, header.shape, header.dtype)
 
-    def rows(self, start: int, stop: int) -> Rows:
-        mapped = {name: np.load(path, mmap_mode="r") for name, path in self._files.items()}
-        return {name: np.array(array[start:stop]) for name, array in (self._arrays | mapped).items()}
+    def rows(self, rows: Array) -> Rows:
+        return {name: array[rows] for name, array in self._arrays.items()} | {
+            name: file.take(ticket, rows, "F" if self._headers[name].fortran else "C")
+            for name, (file, ticket) in self._unpacked.items()
+        }
 
 
 # The episodes of one file are read one after another, and share one decoding.

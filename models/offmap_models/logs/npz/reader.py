@@ -1,26 +1,33 @@
-"""Native episodes: Dreamer's `.npz`, with or without offmap's metadata."""
+"""The `.npz` format: which kind each file is, and the episodes that offmap itself wrote."""
 
 import logging
+import math
 import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
+from typing import Annotated, NamedTuple
 
 import msgspec
+import numpy as np
 
 from offmap.errors import InputError
-from offmap.protocol.episode_file import FORMAT_VERSION, METADATA_ARRAY, VERSION_ARRAY
-from offmap.spaces import Actions
-from offmap_models.logs.episode import Episode, Resume
+from offmap.protocol.episode_file import CLOCK, FORMAT_VERSION, METADATA_ARRAY, VERSION_ARRAY, is_observation
+from offmap.spaces import Actions, Key
+from offmap_models.logs.episode import Episode, Resume, require_few_classes, require_few_episodes
+from offmap_models.logs.flat.seconds import rate_of
 from offmap_models.logs.formats import LogFormat
 from offmap_models.logs.npz.archive import Archive
 from offmap_models.logs.npz.dreamer_replay import is_chunk, read_chunks
+from offmap_models.logs.npz.plain import read_plain
 from offmap_models.logs.npz.spans import Span, episode_of, spans_of
 from offmap_models.logs.options import ReadOptions
 
 logger = logging.getLogger(__name__)
+_METADATA_BYTES = 4 * 10**6
 # As DreamerV2 and NM512/dreamerv3-torch name their episodes: time, id and length.
 _DREAMER_NAME = re.compile(r"\d{8}T\d{6}-[0-9a-f]{32}-\d+")
 
@@ -34,6 +41,29 @@ class _Metadata:
     first_row: int = 0
     first_step: int = 0
     judge: str | None = None
+    names: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    periods: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    rate: Annotated[float, msgspec.Meta(gt=0)] | None = None
+
+    def __post_init__(self) -> None:
+        discrete = self.actions is not None and self.actions.kind == "discrete"
+        require_few_classes([*self.classes.values(), *(self.actions.classes if self.actions and discrete else ())])
+
+    def declared(self, archive: Archive) -> dict[str, Key]:
+        """The vectors whose features have names or periods."""
+        keys = {}
+        for name in (self.names.keys() | self.periods.keys()) & archive.headers.keys():
+            width = math.prod(archive.headers[name].shape[1:])
+            if len(names := self.names.get(name, ())) not in (0, width):
+                raise InputError(f'"{name}" has {width} values, but {len(names)} names')
+            if is_observation(name) and name not in self.classes:
+                keys[name] = Key("vector", (width,), names=names or None, periods=self.periods.get(name))
+        return keys
+
+
+class _Chunk(NamedTuple):
+    spans: list[Span]
+    metadata: _Metadata
 
 
 def _claims(path: Path) -> bool:
@@ -48,74 +78,107 @@ def _holds_actions(path: Path) -> bool:
         return False
 
 
-def _read(paths: Sequence[Path], options: ReadOptions) -> list[Episode]:
-    archives = []
+def _read(paths: Sequence[Path], options: ReadOptions) -> Iterator[Episode]:
+    recordings: dict[object, list[_Chunk]] = defaultdict(list)
+    # In the order of each one's first file.
+    sources: list[Iterable[Episode]] = []
+    replay, count = [], 0
     for path in paths:
         with options.reading(path):
-            archives.append(Archive(path))
-    files = [archive for archive in archives if not is_chunk(archive)]
-    episodes = [*_read_files(files, options), *read_chunks(filter(is_chunk, archives))]
-    limits = options.action_limits
-    return [episode.scaled(limits) if limits and episode.unit_actions else episode for episode in episodes]
+            archive = Archive(path)
+            if options.on_damage:
+                archive.verify()
+            if is_chunk(archive):
+                replay.append(_checked(archive))
+            elif VERSION_ARRAY in archive.headers:
+                metadata = _metadata(archive)
+                chunk = _Chunk(spans_of(_checked(archive)), metadata)
+                if not (chunks := recordings[path.parent, metadata.episode or path.name]):
+                    sources.append(_joined(chunks))
+                chunks.append(chunk)
+            else:
+                episodes = (
+                    _dreamers(archive, options) if _DREAMER_NAME.fullmatch(path.stem) else read_plain(archive, options)
+                )
+                sources.append(episodes)
+                count += len(episodes)
+        require_few_episodes(count)
+    for episode in chain(*sources, read_chunks(replay)):
+        yield episode.scaled(options.action_limits) if options.action_limits and episode.unit_actions else episode
 
 
 FORMAT = LogFormat(".npz files", None, _claims, _read)
 
 
-def _read_files(archives: Iterable[Archive], options: ReadOptions) -> list[Episode]:
-    """One file may hold several episodes, marked by `is_first`, or one chunk of a recorder's long episode."""
-    groups: dict[object, list[tuple[Archive, _Metadata]]] = defaultdict(list)
-    for archive in archives:
-        metadata = _metadata(archive)
-        groups[(archive.path.parent, metadata.episode or archive.path.name)].append((archive, metadata))
-    return [episode for chunks in groups.values() for episode in _episodes(chunks, options)]
+def _checked(archive: Archive) -> Archive:
+    """Finds what is wrong with a file before it is joined to others."""
+    episode_of(spans_of(archive)[:1])
+    return archive
+
+
+def _dreamers(archive: Archive, options: ReadOptions) -> list[Episode]:
+    episodes = [replace(episode_of([span]), unit_actions=True, timing_stated=True) for span in spans_of(archive)]
+    return [episode.delayed() if options.action_timing == "next" else episode for episode in episodes]
 
 
 def _metadata(archive: Archive) -> _Metadata:
-    if VERSION_ARRAY not in archive.headers:
-        return _Metadata()
-    version = archive.array(VERSION_ARRAY).tolist()
+    version = archive.array(VERSION_ARRAY, _METADATA_BYTES).tolist()
     if version != FORMAT_VERSION:
         raise InputError(
             f"{archive.path} has episode format {version!s:.20}, but this offmap reads format {FORMAT_VERSION}"
         )
     if METADATA_ARRAY not in archive.headers:
         return _Metadata()
+    text = str(archive.array(METADATA_ARRAY, _METADATA_BYTES))
     try:
-        return msgspec.json.decode(str(archive.array(METADATA_ARRAY)), type=_Metadata)
-    except msgspec.DecodeError as error:
+        metadata = msgspec.json.decode(text, type=_Metadata)
+        metadata.declared(archive)
+    except RecursionError as error:
+        raise InputError(f"{archive.path} has damaged metadata: its JSON is nested too deeply") from error
+    except (msgspec.DecodeError, InputError) as error:
         raise InputError(f"{archive.path} has damaged metadata: {error}") from error
+    return metadata
 
 
-def _episodes(chunks: list[tuple[Archive, _Metadata]], options: ReadOptions) -> Iterator[Episode]:
-    runs: list[tuple[list[Span], _Metadata]] = []
+def _joined(chunks: list[_Chunk]) -> Iterator[Episode]:
+    """One file may hold several episodes, marked by `is_first`, or one chunk of a recorder's long episode."""
+    runs: list[_Chunk] = []
     expected = None
-    for archive, metadata in sorted(chunks, key=lambda chunk: chunk[1].chunk):
-        head, *rest = spans_of(archive)
+    for (head, *rest), metadata in sorted(chunks, key=lambda chunk: chunk.metadata.chunk):
         if metadata.chunk == expected:
-            runs[-1][0].append(head)
+            runs[-1].spans.append(head)
         else:
             if expected is not None and metadata.chunk > expected:
-                logger.warning("%s: the chunk before it is missing, so it starts a new episode", archive.path)
-            runs.append(([head], metadata))
-        runs += [([span], metadata) for span in rest]
+                logger.warning("%s: the chunk before it is missing, so it starts a new episode", head.archive.path)
+            runs.append(_Chunk([head], metadata))
+        runs += [_Chunk([span], metadata) for span in rest]
         expected = metadata.chunk + 1
-    return (_episode(spans, metadata, options) for spans, metadata in runs)
+    for spans, metadata in runs:
+        yield _episode(spans, metadata)
 
 
-def _episode(spans: list[Span], metadata: _Metadata, options: ReadOptions) -> Episode:
+def _episode(spans: list[Span], metadata: _Metadata) -> Episode:
     archive, start, _ = spans[0]
-    episode = episode_of(spans)
-    if VERSION_ARRAY not in archive.headers:
-        episode = replace(episode, unit_actions=bool(_DREAMER_NAME.fullmatch(archive.path.stem)))
-        episode = replace(episode, timing_stated=episode.unit_actions or bool(options.action_timing))
-        return episode.delayed() if options.action_timing == "next" else episode
-    resumes = start == 0 and metadata.first_row and metadata.judge and "offmap_state" in archive.headers
+    episode, resume = episode_of(spans), None
+    if start == 0 and metadata.first_row and metadata.judge and "offmap_state" in archive.headers:
+        resume = Resume(metadata.first_row, archive.array("offmap_state"), metadata.judge)
     return replace(
         episode,
         timing_stated=True,
         actions=metadata.actions,
         classes=metadata.classes,
-        resume=Resume(metadata.first_row, archive.array("offmap_state"), str(metadata.judge)) if resumes else None,
+        feature_names={name: names for name, names in metadata.names.items() if name in episode.keys},
+        action_names=metadata.names.get("action"),
+        declared=metadata.declared(archive),
+        rate=metadata.rate or _measured_rate(episode),
+        resume=resume,
         first_step=0 if start else metadata.first_step or metadata.first_row,
     )
+
+
+def _measured_rate(episode: Episode) -> float | None:
+    """For a recording with the sensor's times, but no stated rate."""
+    if CLOCK not in episode.columns:
+        return None
+    intervals = np.diff(np.concatenate([rows[CLOCK].ravel() for rows in episode.head(1000).read([CLOCK])]))
+    return rate_of(intervals)

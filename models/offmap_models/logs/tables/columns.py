@@ -1,60 +1,23 @@
 """Which of a table's columns play which part. Flags come first, then the model's names, then convention."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 
 from offmap.errors import InputError
 from offmap.protocol.episode_file import is_observation
-from offmap.spaces import Key, Spaces
+from offmap.spaces import Spaces
+from offmap_models.logs.flat.bookkeeping import Role
+from offmap_models.logs.flat.markers import overruled
 from offmap_models.logs.options import ReadOptions
-from offmap_models.logs.tables.files import Batch, is_blank
-from offmap_models.logs.tables.numbers import is_list, looks_numeric
+from offmap_models.logs.tables.cells import Kind
+from offmap_models.logs.tables.names import Names, column_numbers, numbered, plain
 
-_ID = r"(_?(id|idx|index|number|num|no))?"
-_ACTION = re.compile(r"(actions?|act)((?!.*(prob|mask|name))[_.\[\d].*)?")
-_WHOLE_ACTION = re.compile(r"actions?|act")
-_EPISODE = re.compile(rf"(episode|ep|eps|trajectory|traj|rollout){_ID}")
-_STREAM = re.compile(rf"(env|worker|agent|robot|run){_ID}")
-_STEP = re.compile(rf"(step|time_?step|frame){_ID}")
-_TIME = re.compile(r"t|(sim_|wall_)?time(_?stamp)?(_?[(\[]?[mun]?s(ec)?[)\]]?)?")
-_FIRST = re.compile(r"(is_)?first|episode_starts?")
-_LAST = re.compile(r"(next\.|is_)?(dones?|terminated|truncated|terminals?|terminations|truncations|timeouts?|last)")
-_H = re.compile(r"h([_.\[]?\d+\]?)?")
-_OTHER = re.compile(
-    r"(next|infos?|log|actions?|episode)[_./].*|rewards?|return|discount|log_?probs?|seed|date(_?time)?|success"
-    r"|index|id|task_index|global_step|unnamed:.*|__index_level_\d+__"
-)
-_ROLES = (_ACTION, _EPISODE, _STREAM, _STEP, _TIME, _FIRST, _LAST, _OTHER)
-_INDEXED = re.compile(r"(.*?)[_.\[]?(\d+)\]?")
+_WHOLE_ACTION = r"(/|steps[./])?(actions?|act)"
+_ACTION = rf"{_WHOLE_ACTION}(?!.*(prob|logp|logit|mask|name|dist_))[\W_\d].*"
+_H = r"h[_.\[]?\d+\]?"
 _FEWEST_H_COLUMNS = 8
-
-
-def plain(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().casefold())
-
-
-@dataclass(frozen=True)
-class Markers:
-    """The columns that say where episodes begin. The `clock` is a step count or a time."""
-
-    ids: list[str]
-    first: list[str]
-    last: list[str]
-    clock: str | None
-    clock_counts_steps: bool
-
-
-@dataclass(frozen=True)
-class Roles:
-    """`arrays` lists the columns behind each observation key, the action and perhaps h."""
-
-    arrays: dict[str, list[str]]
-    feature_names: dict[str, tuple[str, ...]]
-    action_names: tuple[str, ...] | None
-    markers: Markers
-    text_columns: list[str]
+_NO_NUMBERS = {Kind.TEXT: "text", Kind.EMPTY: "empty"}
 
 
 @dataclass(frozen=True)
@@ -66,123 +29,153 @@ class Expected:
 
     @classmethod
     def by(cls, spaces: Spaces | None) -> "Expected":
-        keys: dict[str, Key] = spaces.observations if spaces else {}
-        return cls({name: key.names for name, key in keys.items()}, spaces.actions.names if spaces else None)
+        if spaces is None:
+            return cls({}, None)
+        return cls({name: key.names for name, key in spaces.observations.items()}, spaces.actions.names)
 
 
-def action_columns(names: Sequence[str], options: ReadOptions, expected: Expected) -> list[str]:
+@dataclass(frozen=True)
+class Parts:
+    """`arrays` lists the columns behind each observation key, the action and perhaps h. `roles` has the others'."""
+
+    arrays: dict[str, list[str]]
+    roles: dict[str, Role]
+    left_out: dict[str, str]
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for columns in self.arrays.values() for name in columns))
+
+
+def has_actions(header: list[str], options: ReadOptions, expected: Expected) -> bool:
+    names = Names(header)
     if options.action_columns:
-        return _in_order(
-            [name for each in options.action_columns for name in _named(names, each)], expected.action_names
+        return any(names.flagged(options.action_columns).values())
+    return bool(names.all_of(expected.action_names) or names.matching(f"{_WHOLE_ACTION}|{_ACTION}"))
+
+
+class Chooser:
+    """Chooses among columns of known `kinds`. `roles` are those of the bookkeeping."""
+
+    def __init__(
+        self,
+        names: Names,
+        kinds: Mapping[str, Kind],
+        roles: Mapping[str, Role],
+        options: ReadOptions,
+        expected: Expected,
+    ) -> None:
+        self._names, self._kinds, self._roles = names, kinds, roles
+        self._options, self._expected = options, expected
+
+    def parts(self) -> Parts:
+        names = self._names
+        ids = self._flagged(self._options.episode_columns, numeric=False)
+        clock = self._options.clock_column
+        clocks = self._flagged([clock], numeric=False)[:1] if clock and clock.lower() != "none" else []
+        actions, h = self._actions(), self._h()
+        keys = self._keys({*actions, *ids, *h, *clocks})
+        used = {name for columns in (*keys.values(), actions) for name in columns}
+        arrays = keys | {"action": actions} | ({"h": h} if h and not used & {*h} else {})
+        used |= {*arrays.get("h", ())}
+        if empty := [name for name in names.all if self._kinds[name] == Kind.EMPTY and (name in used or name in ids)]:
+            raise InputError(f'the column "{empty[0]}" is empty in every row')
+        spare = {name for name in names.all if name not in used and self._kinds[name] != Kind.LIST}
+        bookkeeping = {name: role for name, role in self._roles.items() if name in spare}
+        roles = overruled(bookkeeping, ids, clock, next(iter(clocks), None))
+        reasons = {name: role.reason for name, role in (dict(self._roles) | roles).items()}
+        unused = (name for name in names.all if name not in used)
+        return Parts(
+            arrays,
+            roles,
+            {name: reasons.get(name) or _NO_NUMBERS.get(self._kinds[name], "not chosen") for name in unused},
         )
-    if found := _all_of(names, expected.action_names):
-        return found
-    return _matching(names, _WHOLE_ACTION)[:1] or _numbered(_matching(names, _ACTION))
 
+    def require_known_order(self, parts: Parts) -> None:
+        """A model takes columns by name, by number or in a flag's order, never as a file happens to have them."""
+        options, expected = self._options, self._expected
+        for array, columns in parts.arrays.items():
+            part = "action" if array == "action" else "observation"
+            known = expected.action_names if array == "action" else expected.keys.get(array)
+            flag = options.action_columns if array == "action" else options.observation_columns
+            ordered = len(columns) < 2 or flag or column_numbers(columns) or self._names.all_of(known) == columns
+            if expected.keys and not ordered:
+                raise InputError(
+                    f"the model does not know its {part} columns by these names ({', '.join(columns):.200}), "
+                    f"so their order could be wrong: list them in the model's order with --{part}-columns"
+                )
 
-def choose_roles(sample: Batch, options: ReadOptions, expected: Expected) -> Roles:
-    names = list(sample.cells)
-    if twice := [name for index, name in enumerate(names) if plain(name) in map(plain, names[:index])]:
-        raise InputError(f'two columns are named "{twice[0]}", but for case or spacing')
-    _flagged(names, options.action_columns)
-    if not (actions := action_columns(names, options, expected)):
-        raise InputError(f"it has no action column ({_listing(names)}): use --action-columns")
-    lists = {name for name in names if any(map(is_list, sample.cells[name]))}
-    ids, h = _flagged(names, options.episode_columns), _numbered(_matching(names, _H))
-    h = h if len(h) >= _FEWEST_H_COLUMNS else [name for name in h if plain(name) == "h" and name in lists]
-    free = [name for name in names if name not in {*actions, *ids, *h} and not _has_role(name)]
-    numeric = [name for name in free if looks_numeric(sample.cells[name])]
-    if flagged := _flagged(names, options.observation_columns):
-        keys = _keys_among([name for name in flagged if name not in actions], lists, expected, strict=False)
-    else:
-        keys = _keys_by_name(names, expected) or _keys_among(numeric, lists, expected, strict=True)
-    if not keys:
-        raise InputError(f"it has no observation column ({_listing(names)}): use --observation-columns")
-    used = {name for columns in (*keys.values(), actions) for name in columns}
-    text = [name for name in free if name not in numeric and not all(map(is_blank, sample.cells[name]))]
-    return Roles(
-        arrays=keys | {"action": actions} | ({"h": h} if h and not used & {*h} else {}),
-        feature_names={key: tuple(columns) for key, columns in keys.items() if not lists & {*columns}},
-        action_names=None if lists & {*actions} else tuple(actions),
-        markers=_markers([name for name in names if name not in used and name not in lists], ids),
-        text_columns=[] if flagged or expected.keys else text,
-    )
+    def _flagged(self, patterns: Sequence[str], numeric: bool = True) -> list[str]:
+        found: list[str] = []
+        for pattern, columns in self._names.flagged(patterns).items():
+            if not columns:
+                raise InputError(f'it has no column "{pattern}" ({self._names})')
+            found += self._sensed(columns) if numeric else columns
+        return list(dict.fromkeys(found))
 
+    def _sensed(self, columns: list[str]) -> list[str]:
+        """What a pattern such as `/cmd/*` is meant to match: not the stamps, text and empty columns among it."""
+        columns = [name for name in columns if name not in self._roles] or columns
+        for kind in _NO_NUMBERS:
+            columns = [name for name in columns if self._kinds[name] != kind] or columns
+        return numbered(columns)
 
-def _has_role(name: str) -> bool:
-    return any(role.fullmatch(plain(name)) for role in _ROLES)
+    def _actions(self) -> list[str]:
+        names, known = self._names, self._expected.action_names
+        if self._options.action_columns:
+            return self._in_order(self._flagged(self._options.action_columns), known)
+        if found := names.all_of(known) or names.matching(_WHOLE_ACTION)[:1] or self._sensed(names.matching(_ACTION)):
+            return found
+        missing = f', such as the model\'s "{next(n for n in known if not names.find(n))}"' if known else ""
+        raise InputError(f"it has no action column{missing} ({names}): use --action-columns")
 
+    def _h(self) -> list[str]:
+        if len(spread := self._names.matching(_H)) >= _FEWEST_H_COLUMNS:
+            return spread
+        return [name for name in self._names.all_of(["h"]) if self._kinds[name] == Kind.LIST]
 
-def _markers(names: list[str], flagged: list[str]) -> Markers:
-    ids = flagged or [*_matching(names, _STREAM), *_matching(names, _EPISODE)]
-    ids = [name for name in ids if not _matching([name], _FIRST) + _matching([name], _LAST)]
-    first, steps = _matching(names, _FIRST), _matching(names, _STEP)
-    # Logs disagree on which of an episode's last rows are done, so that is believed only if nothing else is said.
-    told = first or len(_matching(ids, _STREAM)) < len(ids)
-    clock = next(iter(steps + _matching(names, _TIME)), None)
-    return Markers(ids, first, [] if told else _matching(names, _LAST), clock, bool(steps))
+    def _keys(self, taken: set[str]) -> dict[str, list[str]]:
+        if flagged := self._flagged(self._options.observation_columns):
+            actions = set(self._actions())
+            if not (columns := [name for name in flagged if name not in actions]):
+                raise InputError("--observation-columns and --action-columns name the same columns")
+            return self._keys_among(columns, flagged=True)
+        taken = taken | {*self._names.matching(rf"{_WHOLE_ACTION}([\W_\d].*)?")}
+        free = [name for name in self._names.all if name not in taken and name not in self._roles]
+        numeric = [name for name in free if self._kinds[name] not in _NO_NUMBERS]
+        if keys := self._keys_by_name() or self._keys_among(numeric, flagged=False):
+            return keys
+        if free:
+            raise InputError(f'no observation column holds numbers: "{free[0]}" is {_NO_NUMBERS[self._kinds[free[0]]]}')
+        raise InputError(f"it has no observation column ({self._names}): use --observation-columns")
 
+    def _keys_by_name(self) -> dict[str, list[str]]:
+        """The expected keys, if the table has them all: as features, as one list, or as `key_0`, `key_1`, ..."""
+        names, keys = self._names, {}
+        for key, features in self._expected.keys.items():
+            whole = [name for name in names.all_of([key]) if not features or self._kinds[name] == Kind.LIST]
+            spread = [] if features else names.matching(re.escape(plain(key)) + r"[_.\[]?\d+\]?")
+            keys[key] = names.all_of(features) or spread or whole
+        return keys if all(keys.values()) else {}
 
-def _keys_by_name(names: list[str], expected: Expected) -> dict[str, list[str]]:
-    """The expected keys, if the table has them all: as features, as one list, or as `key_0`, `key_1`, ..."""
-    keys = {}
-    for key, features in expected.keys.items():
-        spread = _numbered(_matching(names, re.compile(re.escape(plain(key)) + r"[_.\[]?\d+\]?")))
-        whole = _all_of(names, (key,))
-        keys[key] = _all_of(names, features) or ([] if features else spread or whole)
-    return keys if all(keys.values()) else {}
+    def _keys_among(self, columns: list[str], flagged: bool) -> dict[str, list[str]]:
+        """Each list is a key, and the other columns are one together."""
+        expected, lists = self._expected.keys, [name for name in columns if self._kinds[name] == Kind.LIST]
+        keys = {name if is_observation(name) else f"observation.{name}": [name] for name in lists}
+        if flagged and len(columns) == len(lists) == len(expected) == 1:
+            return dict.fromkeys(expected, lists)
+        if scalars := numbered([name for name in columns if self._kinds[name] != Kind.LIST]):
+            others = [key for key in expected if key not in keys]
+            key = others[0] if len(others) == 1 else "features" if "state" in keys else "state"
+            features = expected.get(key) or ()
+            if not flagged and (missing := [name for name in features if not self._names.find(name)]):
+                raise InputError(
+                    f'it has no column "{missing[0]}" ({Names(columns)}): if it was renamed, use --observation-columns'
+                )
+            keys[key] = self._in_order(scalars, features)
+        return keys
 
-
-def _keys_among(columns: list[str], lists: set[str], expected: Expected, strict: bool) -> dict[str, list[str]]:
-    """Each list is a key, and the other columns are one together. If `strict`, named features must be there."""
-    keys = {name if is_observation(name) else f"observation.{name}": [name] for name in columns if name in lists}
-    if scalars := _numbered([name for name in columns if name not in lists]):
-        features = next(filter(None, expected.keys.values()), None)
-        if strict and features and (missing := [name for name in features if not _all_of(scalars, (name,))]):
-            raise InputError(
-                f'it has no column "{missing[0]}" ({_listing(columns)}): if it was renamed, use --observation-columns'
-            )
-        keys["features" if "state" in keys else "state"] = _in_order(scalars, features)
-    return keys
-
-
-def _matching(names: Iterable[str], role: re.Pattern[str]) -> list[str]:
-    return [name for name in names if role.fullmatch(plain(name))]
-
-
-def _named(names: Sequence[str], pattern: str) -> list[str]:
-    return _all_of(names, (pattern,)) or _numbered([name for name in names if fnmatchcase(plain(name), plain(pattern))])
-
-
-def _flagged(names: list[str], patterns: Sequence[str]) -> list[str]:
-    if missing := [pattern for pattern in patterns if not _named(names, pattern)]:
-        raise InputError(f'it has no column "{missing[0]}" ({_listing(names)})')
-    return list(dict.fromkeys(name for pattern in patterns for name in _named(names, pattern)))
-
-
-def _all_of(names: Sequence[str], wanted: Sequence[str] | None) -> list[str]:
-    """The table's spelling of the wanted names, or nothing if one is missing."""
-    spelled = {plain(name): name for name in names}
-    found = [spelled[plain(name)] for name in wanted or () if plain(name) in spelled]
-    return found if len(found) == len(wanted or ()) else []
-
-
-def _in_order(columns: list[str], wanted: Sequence[str] | None) -> list[str]:
-    ordered = _all_of(columns, wanted)
-    return ordered if len(ordered) == len(columns) else columns
-
-
-def _numbered(names: list[str]) -> list[str]:
-    """Columns of one stem go by their numbers, because sorted names put x_10 before x_2."""
-    return sorted(names, key=numbers.__getitem__) if (numbers := column_numbers(names)) else names
-
-
-def column_numbers(names: Sequence[str]) -> dict[str, int]:
-    """Each name's number, if all are one stem with a number."""
-    parts = {name: match for name in names if (match := _INDEXED.fullmatch(plain(name)))}
-    one_stem = len(parts) == len(names) and len({match[1] for match in parts.values()}) == 1
-    return {name: int(match[2]) for name, match in parts.items()} if one_stem else {}
-
-
-def _listing(names: Sequence[str]) -> str:
-    return "it has " + ", ".join(f"{name:.30}" for name in names[:20]) + (", ..." if len(names) > 20 else "")
+    def _in_order(self, columns: list[str], wanted: Sequence[str] | None) -> list[str]:
+        """The wanted ones among the columns, if they are all there."""
+        ordered = self._names.all_of(wanted)
+        return ordered if ordered and {*ordered} <= {*columns} else columns

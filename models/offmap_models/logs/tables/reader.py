@@ -1,118 +1,74 @@
-"""Vector logs in tables: one row a step, and any number of episodes in a file."""
+"""Vector logs in tables: one row a step or a message, and any number of episodes in a file."""
 
 import hashlib
-import logging
 import zlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from offmap.errors import InputError
-from offmap.spaces import Array, Spaces
+from offmap.protocol.episode_file import is_observation
+from offmap.spaces import Array
 from offmap_models.logs.episode import Column, Episode, Rows, blamed
+from offmap_models.logs.flat.boundaries import divide
+from offmap_models.logs.flat.resets import at_resets
+from offmap_models.logs.flat.stretches import stretches, with_steps
 from offmap_models.logs.formats import LogFormat
-from offmap_models.logs.options import ReadOptions
-from offmap_models.logs.tables.boundaries import Boundaries
-from offmap_models.logs.tables.columns import Expected, Roles, action_columns, choose_roles, column_numbers
-from offmap_models.logs.tables.files import Batch, batches, connect, is_table
-from offmap_models.logs.tables.numbers import Numbers
+from offmap_models.logs.options import ReadOptions, Timing
+from offmap_models.logs.tables.columns import Expected
+from offmap_models.logs.tables.files import is_table
+from offmap_models.logs.tables.messages import align, are_messages
+from offmap_models.logs.tables.queries import connect
+from offmap_models.logs.tables.scan import Values
+from offmap_models.logs.tables.table import Table, parse_table
 from offmap_models.logs.temp_arrays import TempArrays, Ticket
 
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
 
-logger = logging.getLogger(__name__)
-
-
-@dataclass(slots=True)
-class _Parked:
-    tickets: list[Ticket] = field(default_factory=list)
-    checksum: int = 0
-
-    @property
-    def rows(self) -> int:
-        return sum(ticket.shape[0] for ticket in self.tickets)
-
-
-def _read_tables(paths: Sequence[Path], options: ReadOptions) -> list[Episode]:
-    """Each file is parsed once, into a spool. Without a model, the first file fixes the columns and their order."""
-    episodes: list[Episode] = []
-    spaces = options.spaces
-    expected, spool = Expected.by(spaces), TempArrays()
+def _read_tables(paths: Sequence[Path], options: ReadOptions) -> Iterator[Episode]:
+    """Without a model, the first file fixes the columns and their order."""
+    expected, store = Expected.by(options.spaces), TempArrays()
     with connect() as connection:
         for path in paths:
             with options.reading(path), blamed(path):
-                episodes += _aligned(_read_table(connection, path, options, expected, spool), options)
-            if episodes and not expected.keys:
-                first = episodes[0]
-                expected = Expected({key: first.feature_names.get(key) for key in first.keys}, first.action_names)
-    if spaces:
-        _warn_of_guessed_orders(episodes, options, spaces)
-    return episodes
+                episodes = _episodes(path, parse_table(connection, path, options, expected), options, store)
+                if not expected.keys:
+                    first = episodes[0]
+                    expected = Expected({key: first.feature_names.get(key) for key in first.keys}, first.action_names)
+                yield from episodes
 
 
 FORMAT = LogFormat(".csv, .tsv, .parquet or .jsonl tables", "formats", is_table, _read_tables, incidental=True)
 
 
-def _warn_of_guessed_orders(episodes: list[Episode], options: ReadOptions, spaces: Spaces) -> None:
-    """A model that was not trained on a table has no names to match columns by."""
-    orders = list[tuple[str, tuple[str, ...]]]()
-    if not options.observation_columns and not any(key.names for key in spaces.observations.values()):
-        orders += [("observation", names) for episode in episodes for names in episode.feature_names.values()]
-    if not options.action_columns and not spaces.actions.names:
-        orders += [("action", episode.action_names or ()) for episode in episodes]
-    for part, names in dict.fromkeys(orders):
-        if len(names) > 1 and not column_numbers(names):
-            message = "the model does not name its %s columns, so they are taken in the file's order (%.200s): %s"
-            logger.warning(message, part, ", ".join(names), f"if that is not the model's, use --{part}-columns")
-
-
-def _aligned(episodes: list[Episode], options: ReadOptions) -> list[Episode]:
-    """Episodes that all begin without an action can only hold the previous one."""
-    openings = (next(episode.read(["action"]))["action"][0] for episode in episodes)
-    timing = options.action_timing or ("previous" if all(np.isnan(action).all() for action in openings) else "next")
-    episodes = [replace(episode, timing_stated=bool(options.action_timing)) for episode in episodes]
-    return episodes if timing == "previous" else [episode.delayed() for episode in episodes]
-
-
-def _read_table(
-    connection: "DuckDBPyConnection", path: Path, options: ReadOptions, expected: Expected, spool: TempArrays
-) -> list[Episode]:
-    stream = batches(connection, path, lambda names: bool(action_columns(names, options, expected)))
-    if (sample := next(stream, None)) is None:
-        raise InputError("it has no rows")
-    roles, numbers = choose_roles(sample, options, expected), Numbers(sample)
-    if roles.text_columns:
-        logger.warning("%s: left out, as they hold no numbers: %s", path, ", ".join(map(repr, roles.text_columns)))
-    boundaries = Boundaries(roles.markers, numbers, sample)
-    parked: dict[int, _Parked] = defaultdict(_Parked)
-    for batch in chain([sample], stream):
-        records, owners = _records(batch, roles, numbers), boundaries.assign(batch)
-        for owner in np.unique(owners).tolist():
-            part = records[owners == owner]
-            parked[owner].tickets.append(spool.put(part))
-            parked[owner].checksum = zlib.crc32(part.tobytes(), parked[owner].checksum)
-    return _episodes(path, roles, spool, list(zip(_labels(boundaries.ids), parked.values(), strict=True)))
-
-
-def _records(batch: Batch, roles: Roles, numbers: Numbers) -> Array:
-    arrays = {}
-    for name, columns in roles.arrays.items():
-        parts = [numbers.column(batch, column) for column in columns]
-        whole = len(parts) == 1 and parts[0].ndim > 1
-        arrays[name] = parts[0] if whole else np.concatenate([part.reshape(len(part), -1) for part in parts], 1)
-    records = np.empty(len(batch.rows), [(name, "<f4", array.shape[1:]) for name, array in arrays.items()])
-    # A value too large for float32 becomes infinite, and is reported with its row when the steps are checked.
-    with np.errstate(over="ignore"):
-        for name, array in arrays.items():
-            records[name] = array
-    return records
+def _episodes(path: Path, table: Table, options: ReadOptions, store: TempArrays) -> list[Episode]:
+    values, markers, timing = table.values, table.markers, options.action_timing
+    actions = table.places["action"]
+    observations = np.concatenate([places for name, places in table.places.items() if is_observation(name)])
+    time = next((clock for clock in markers.clocks if not clock.counts), None)
+    origins, moved = np.arange(values.rows), np.empty(0, int)
+    if time and are_messages(values, np.r_[observations, actions]):
+        division = divide(markers, table.row_name, messages=True)
+        values, division, origins, usual = align(values, division, time.values, observations, actions)
+        clocks, timing = [time._replace(values=time.values[origins])], timing or usual
+    elif table.subject:
+        remedy = f'give each "{table.subject}" columns of its own'
+        raise InputError(f'its rows take turns by "{table.subject}", so a row is no whole step: {remedy}')
+    else:
+        clocks, division = markers.clocks, divide(markers, table.row_name)
+        division, moved = at_resets(
+            division, markers, lambda rows: (values.take(rows, observations), values.take(rows, actions))
+        )
+    found = stretches(division, clocks, moved, options.spaces)
+    labels = _labels([table.ids(origins[stretch.rows[len(stretch.rows) // 2]]) for stretch in found])
+    episodes = [
+        stretch.timed(_stored(path, label, table, values, stretch.rows, store))
+        for label, stretch in zip(labels, found, strict=True)
+    ]
+    return _in_time(with_steps(path, episodes), timing)
 
 
 def _labels(ids: list[tuple[str, ...]]) -> Iterator[str]:
@@ -123,27 +79,33 @@ def _labels(ids: list[tuple[str, ...]]) -> Iterator[str]:
         seen[key] += 1
 
 
-def _episodes(path: Path, roles: Roles, spool: TempArrays, found: list[tuple[str, _Parked]]) -> list[Episode]:
-    if not (kept := [(label, parked) for label, parked in found if parked.rows > 1]):
-        raise InputError("each of its episodes has one row: check --episode-columns")
-    if len(kept) < len(found):
-        logger.warning("%s: left out %d episodes of one row, which hold no step", path, len(found) - len(kept))
-    dtype = kept[0][1].tickets[0].dtype
-    columns = {name: Column(dtype[name].shape, dtype[name].base) for name in roles.arrays}
-    return [
-        Episode(
-            name=f"{path}[{label}]" if label else str(path),
-            identity=hashlib.sha256(repr([path.stem, label, parked.checksum]).encode()).hexdigest()[:16],
-            rows=parked.rows,
-            columns=columns,
-            read=partial(_read, spool, parked.tickets),
-            feature_names=roles.feature_names,
-            action_names=roles.action_names,
-        )
-        for label, parked in kept
-    ]
+def _stored(path: Path, label: str, table: Table, values: Values, rows: Array, store: TempArrays) -> Episode:
+    """Copies an episode's rows to `store`, which all tables share so that only one file stays open."""
+    tickets, checksum = [], 0
+    for _, piece in values.pieces(rows, np.concatenate(list(table.places.values()))):
+        records = np.ascontiguousarray(piece).view(table.record)[:, 0]
+        tickets.append(store.put(records))
+        checksum = zlib.crc32(records.tobytes(), checksum)
+    return Episode(
+        name=f"{path}[{label}]" if label else str(path),
+        identity=hashlib.sha256(repr([path.stem, label, checksum]).encode()).hexdigest()[:16],
+        rows=len(rows),
+        columns={name: Column(table.record[name].shape, table.record[name].base) for name in table.places},
+        read=partial(_read, store, tickets),
+        feature_names={name: names for name, names in table.names.items() if is_observation(name)},
+        action_names=table.names.get("action"),
+        left_out=table.left_out,
+    )
 
 
-def _read(spool: TempArrays, tickets: list[Ticket], names: Sequence[str]) -> Iterator[Rows]:
-    for records in map(spool.get, tickets):
+def _read(store: TempArrays, tickets: list[Ticket], names: Sequence[str]) -> Iterator[Rows]:
+    for records in map(store.get, tickets):
         yield {name: records[name] for name in names}
+
+
+def _in_time(episodes: list[Episode], timing: Timing | None) -> list[Episode]:
+    """Episodes that all begin without an action can only hold the previous one."""
+    openings = (next(episode.read(["action"]))["action"][0] for episode in episodes if not episode.first_step)
+    timing = timing or ("previous" if all(np.isnan(action).all() for action in openings) else None)
+    episodes = [replace(episode, timing_stated=timing is not None) for episode in episodes]
+    return episodes if timing == "previous" else [episode.delayed() for episode in episodes]

@@ -1,0 +1,102 @@
+"""From a flat log's stamps and counters to one clock in seconds, and the gaps in it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from offmap.spaces import Array, Spaces
+from offmap_models.logs.episode import GAP_PERIODS
+from offmap_models.logs.flat.bookkeeping import EPOCH_SECONDS, Role, words
+from offmap_models.logs.flat.boundaries import Division
+from offmap_models.logs.flat.markers import Clock
+
+# A faster clock is a simulator's wall time, or is in an unknown unit.
+_HIGHEST_RATE = 2000
+_REGULAR_SHARE = 0.8
+
+
+class Timeline(NamedTuple):
+    """In a division's order: each row's `seconds`, or else the steps `missing` before each row, if either is known."""
+
+    seconds: Array | None = None
+    rate: float | None = None
+    missing: Array | None = None
+
+
+class _Paced(NamedTuple):
+    """A clock, with the interval before each row (NaN at an episode's start) and the usual one."""
+
+    clock: Clock
+    values: Array
+    intervals: Array
+    period: float
+
+    def share_within(self, tolerance: float) -> float:
+        known = self.intervals[np.isfinite(self.intervals)]
+        return float(np.mean(abs(known / self.period - 1) < tolerance))
+
+    @property
+    def missing(self) -> Array:
+        steps = np.nan_to_num(self.intervals / self.period, posinf=0, neginf=0)
+        return np.where(steps > GAP_PERIODS, np.rint(steps) - 1, 0)
+
+
+def timeline(clocks: list[Clock], division: Division, moved: Array, spaces: Spaces | None) -> Timeline:
+    """Seconds, if they are known and a model can use them. `moved` places the rows with another episode's clock."""
+    rate = spaces.rate if spaces else None
+    paced = [each for clock in clocks if (each := _paced(clock, division, moved))]
+    times = [each for each in paced if not each.clock.counts and "wall" not in words(each.clock.name)]
+    counters = [each for each in paced if each.clock.role == Role.STEP or (each.clock.counts and not times)]
+    counter = next((each for each in counters if each.share_within(0.01) >= _REGULAR_SHARE), None)
+    # Beside a count of steps, a loose clock is rather a simulator's wall time than a sign of lost steps.
+    time = next((each for each in times if each.share_within(0.2 if counter else 0.5) >= _REGULAR_SHARE), None)
+    if rate and not time and not counter:
+        time = next((each for each in times if np.mean(each.intervals == 0) < 0.1), None)
+    unit = _unit(time, rate) if time else None
+    if time and unit and (rate or not spaces):
+        lost = counter.missing * (time.missing == 0) if counter else 0
+        return Timeline((time.values + np.cumsum(lost) * time.period) * unit, rate_of(time.intervals * unit))
+    if counter and rate:
+        return Timeline(counter.values / counter.period / rate, rate)
+    best = counter or time
+    return Timeline(missing=best.missing if best else None)
+
+
+def rate_of(intervals: Array) -> float | None:
+    """Steps a second, from the seconds between rows."""
+    period = _period(intervals)
+    return period and float(f"{1 / period:.4g}")
+
+
+def _period(intervals: Array) -> float | None:
+    if not len(known := intervals[np.isfinite(intervals)]) or (median := np.quantile(known, 0.5, method="lower")) <= 0:
+        return None
+    # The mean sees through stamps that were rounded, such as 0.03, 0.07, 0.1.
+    return float(known[abs(known / median - 1) < 0.5].mean())
+
+
+def _paced(clock: Clock, division: Division, moved: Array) -> _Paced | None:
+    values = clock.values[division.order]
+    values[moved] = np.nan
+    intervals = np.where(division.starts, np.nan, np.diff(values, prepend=np.nan))
+    if not (period := _period(intervals)):
+        return None
+    opens = division.starts[moved] & (moved + 1 < len(values))
+    values[moved] = np.where(opens, values[moved + opens] - period, values[moved - 1] + period)
+    return _Paced(clock, values, intervals, period)
+
+
+def _unit(time: _Paced, rate: float | None) -> float | None:
+    """The clock's unit in seconds, if it is stated or only one makes sense."""
+    unit, typical = time.clock.unit, float(np.nanmedian(time.values))
+    if not unit and 0 <= (digits := np.log10(max(typical, 1) / EPOCH_SECONDS)) < 10 and digits % 3 < 0.5:
+        # Nanoseconds since a start can be as large as seconds since 1970, but they rise far faster.
+        unit = 1e-3 ** round(digits / 3) if time.period < 1e-8 * typical else None
+    if not unit and rate:
+        unit = min((1.0, 1e-3, 1e-6, 1e-9), key=lambda unit: abs(np.log(time.period * unit * rate)))
+        # Whole numbers that fit the rate in no unit are a count of steps.
+        if time.period >= 1 and not 0.2 < time.period * unit * rate < 5:
+            unit = 1 / (time.period * rate)
+    if not unit and not 0.9 < time.period <= 1000:
+        unit = 1.0 if time.period < 1 else 1e-6 if time.period < 1e6 else 1e-9
+    return unit if unit and (rate or time.period * unit >= 1 / _HIGHEST_RATE) else None
