@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from offmap.errors import printable
 from offmap.protocol.episode_file import CLOCK
 from offmap.spaces import Spaces, shape_text
 from offmap_models.logs.episode import GAP_PERIODS, Episode
 
 _MOST_NAMES = 40
+_MOST_LIMITS = 4
 _MOST_GAP_LINES = 10
 
 
@@ -28,8 +30,8 @@ def column_lines(episodes: Sequence[Episode], spaces: Spaces | None = None) -> I
     first = episodes[0]
     if spaces:
         for name, key in spaces.observations.items():
-            yield _inert(f"observation {name}: {key.kind}, {shape_text(key.shape)}{_in_brackets(key.names)}")
-        yield _inert(f"action: {spaces.actions}{_in_brackets(spaces.actions.names)}")
+            yield printable(f"observation {name}: {key.kind}, {shape_text(key.shape)}{_in_brackets(key.names)}")
+        yield printable(f"action: {_actions(spaces)}")
     if first.rate:
         yield f"rate: {first.rate:.4g} Hz"
     reasons: dict[str, dict[str, None]] = defaultdict(dict)
@@ -38,7 +40,16 @@ def column_lines(episodes: Sequence[Episode], spaces: Spaces | None = None) -> I
         for name, reason in (episode.left_out | dict.fromkeys(unused, "not chosen")).items():
             reasons[reason][name] = None
     for reason, names in reasons.items():
-        yield _inert(f"left out ({reason}): {_listed(names)}")
+        yield printable(f"left out ({reason}): {_listed(names)}")
+
+
+def _actions(spaces: Spaces) -> str:
+    actions = spaces.actions
+    alike = len(set(zip(actions.low, actions.high, strict=True))) == 1
+    limits = actions.bounded and (alike or len(actions.low) <= _MOST_LIMITS)
+    text = str(actions) if limits else f"{actions.kind}, {len(actions.low)}"
+    twins = [name for name, key in spaces.observations.items() if key.names and key.names == actions.names]
+    return f"{text}, named as the features of {twins[0]}" if twins else text + _in_brackets(actions.names)
 
 
 def gaps(episode: Episode) -> list[Gap]:
@@ -58,11 +69,11 @@ def gap_lines(episodes: Sequence[Episode]) -> Iterator[str]:
     found = [(episode, gap) for episode in episodes for gap in gaps(episode)]
     for episode, gap in found[:_MOST_GAP_LINES]:
         length = "" if gap.seconds is None else f" of {gap.seconds:.3g} s"
-        yield _inert(f"gap{length} before row {gap.row} of {episode.name}: {gap.missing:,} steps are missing")
+        yield printable(f"gap{length} before row {gap.row} of {episode.name}: {gap.missing:,} steps are missing")
     if len(found) > _MOST_GAP_LINES:
         yield f"and {len(found) - _MOST_GAP_LINES:,} more gaps"
     for name, silence in [(each.name, each.silence) for each in episodes if each.silence][:_MOST_GAP_LINES]:
-        yield _inert(f"{name} ends where {silence.key} falls silent")
+        yield printable(f"{name} ends where {silence.key} falls silent")
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -73,8 +84,3 @@ def _listed(names: Iterable[str]) -> str:
 
 def _in_brackets(names: Sequence[str] | None) -> str:
     return f" ({_listed(names)})" if names else ""
-
-
-def _inert(line: str) -> str:
-    """Names come from files, and must not steer the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)

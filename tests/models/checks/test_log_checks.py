@@ -164,7 +164,7 @@ def test_results_kept_on_disk_equal_those_in_memory(toy, monkeypatch):
     episodes = [long, *(episode.head(3) for episode in others)]
     expected = list(replay(model, episodes))
     monkeypatch.setattr(episode_batches, "_IN_MEMORY_BYTES", 100)
-    monkeypatch.setattr(episode_batches, "_MOST_OVERTAKERS", 2)
+    monkeypatch.setattr(episode_batches, "_MOST_WAITING", 2)
     found = list(replay(model, episodes))
     assert isinstance(found[0].scores["kl"], np.memmap)
     for a, b in zip(found, expected, strict=True):

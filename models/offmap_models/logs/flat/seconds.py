@@ -13,6 +13,7 @@ from offmap_models.logs.flat.markers import Clock
 # A faster clock is a simulator's wall time, or is in an unknown unit.
 _HIGHEST_RATE = 2000
 _REGULAR_SHARE = 0.8
+_STEADY_SHARE = 0.95
 
 
 class Timeline(NamedTuple):
@@ -58,7 +59,8 @@ def timeline(clocks: list[Clock], division: Division, moved: Array, spaces: Spac
         return Timeline((time.values + np.cumsum(lost) * time.period) * unit, rate_of(time.intervals * unit))
     if counter and rate:
         return Timeline(counter.values / counter.period / rate, rate)
-    best = counter or time
+    # Cutting an episode takes a clock that can be believed: a count, or seconds with few stray intervals.
+    best = counter or (time if time and time.share_within(0.5 if unit else 0.01) >= _STEADY_SHARE else None)
     return Timeline(missing=best.missing if best else None)
 
 
