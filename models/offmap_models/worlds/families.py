@@ -30,6 +30,7 @@ FAMILIES = {
     "diffusion": Row("offmap_models.worlds.diffusion:FAMILY", ("diffusion", "diffusion-paper")),
     "tabular": Row("offmap_models.worlds.tabular:FAMILY", ("tabular",)),
     "dynamics": Row("offmap_models.worlds.dynamics:FAMILY", ("dynamics",)),
+    "pretrained_features": Row("offmap_models.worlds.pretrained_features:FAMILY", ("pretrained",)),
 }
 
 

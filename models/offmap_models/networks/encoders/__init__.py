@@ -1,0 +1,1 @@
+"""The first layers of pretrained image encoders, as plain torch modules."""
