@@ -5,6 +5,7 @@ optionally, the agent's own h_t. The same bytes are trained on, sent over the wi
 image is shrunk by the same code everywhere.
 """
 
+import io
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -100,6 +101,22 @@ class Key:
     def width(self) -> int:
         """How many numbers the model is given: a discrete value arrives one-hot."""
         return self.classes or math.prod(self.shape)
+
+    def values(self, value: object, what: str) -> Array:
+        """One observation of this key as an array. An image may be the bytes of a JPEG or PNG file."""
+        if self.kind != "image" or not isinstance(value, bytes | bytearray):
+            return numbers(value, what)
+        from PIL import Image
+
+        sizes = [shape[:2] for shape in (self.source_shape, self.shape) if shape]
+        try:
+            with Image.open(io.BytesIO(value), formats=["JPEG", "PNG"]) as image:
+                size = (image.height, image.width)
+                if size in sizes:
+                    return np.asarray(image.convert("RGB") if self.shape[2] == 3 else image)
+        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+            raise InputError(f"{what} holds bytes that are not a whole JPEG or PNG file") from error
+        raise InputError(f"{what} is {shape_text(size)} pixels, but the model takes {shape_text(sizes[0])}")
 
     def convert(self, rows: Array, what: str, taker: str) -> Array:
         """Rows of this key as the environment has them, in the model's shape."""
@@ -299,8 +316,9 @@ class Spaces:
 
         Raises `InputError` for a wrong shape or type. `fault` checks the values.
         """
+        selected = self.select(observation, taker)
         return self.pack_rows(
-            {name: numbers(value, f'"{name}"')[None] for name, value in self.select(observation, taker).items()},
+            {name: self.observations[name].values(value, f'"{name}"')[None] for name, value in selected.items()},
             None if action is None else numbers(action, "the action")[None],
             None if h is None else numbers(h, "h")[None],
             time=None if time is None else numbers(time, "time")[None],
