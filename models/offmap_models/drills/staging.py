@@ -13,7 +13,7 @@ from offmap_models.scores.features import feature_periods, features, vector_keys
 CATCH_SECONDS = 2.0
 ASSUMED_RATE = 30.0
 # Each row names a mapping from a fault's name to the fault.
-FAULT_TABLES = ("offmap_models.drills.joint_faults:FAULTS",)
+FAULT_TABLES = ("offmap_models.drills.joint_faults:FAULTS", "offmap_models.drills.camera_faults:FAULTS")
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,9 @@ SOURCES = {
     "vector": "offmap_models.scores.vector",
     "linear": "offmap_models.scores.linear",
     "joints": "offmap_models.scores.joints.source",
+    "camera_health": "offmap_models.scores.cameras.health",
+    "camera_lag": "offmap_models.scores.cameras.lag",
+    "camera_features": "offmap_models.scores.cameras.features",
 }
 
 

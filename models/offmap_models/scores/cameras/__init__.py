@@ -1,0 +1,1 @@
+"""Score sources for real cameras."""
