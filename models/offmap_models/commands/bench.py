@@ -9,11 +9,11 @@ import msgspec
 from offmap.errors import InputError, OffmapError
 from offmap_models.commands import options
 from offmap_models.commands.bench_janus import janus
+from offmap_models.commands.env_drill import EnvFlags, env_options
 from offmap_models.detection.budget import DEFAULT_RATE, Budget, episodes_needed
 from offmap_models.worlds.families import PRESETS
 
 _DEFAULT_MINUTES = 5
-_LONGEST_DRILL = 1000
 _POLICY_HELP = "random, a shipped policy, or module:callable (observation -> action)."
 _count = click.IntRange(1, 1_000_000)
 _seed_option = click.option("--seed", type=click.IntRange(0, 2**32), default=0)
@@ -122,49 +122,20 @@ def report(runs: tuple[Path, ...], out: Path, false_halt_rate: float) -> None:
 @bench.command(short_help="Break your environment's sensors and actuators, as a test.")
 @click.argument("model_name", metavar="MODEL")
 @click.argument("env_name", metavar="ENV")
-@click.option("--policy", default="random", help=f"{_POLICY_HELP} Use the one that the model was calibrated with.")
 @click.option("--fault", "faults", multiple=True, help="Try only this fault. Repeatable.  [default: all that apply]")
-@click.option("--episodes", type=_count, default=30, help="For each fault.")
-@click.option("--nominal-episodes", type=_count, default=100, help="Fresh ones, to count false halts on.")
-@click.option("--onset", type=click.IntRange(1), help="The step in which faults begin.  [default: a third of the way]")
-@click.option("--window", type=click.IntRange(0), default=200, help="Steps after the onset in which a halt is a catch.")
-@click.option("--max-steps", type=click.IntRange(2), help="Cut episodes off here.  [default: the longest calibrated]")
-@click.option("--rule", help="Halt by this rule, as in `offmap serve`.  [default: the calibrated one]")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @_seed_option
+@env_options
 def drill(
-    model_name: str,
-    env_name: str,
-    policy: str,
-    faults: tuple[str, ...],
-    episodes: int,
-    nominal_episodes: int,
-    onset: int | None,
-    window: int,
-    max_steps: int | None,
-    rule: str | None,
-    as_json: bool,
-    seed: int,
+    model_name: str, env_name: str, faults: tuple[str, ...], as_json: bool, seed: int, environment: EnvFlags
 ) -> None:
     """A fire drill: break ENV's sensors and actuators, and see whether MODEL halts the agent.
 
     ENV is a gymnasium id, a shipped task or module:factory. Use a simulator: the faults are real, and nothing stops.
     """
-    from offmap_models.lab.benchmark.drills import Drill, Outcome, faulty
-    from offmap_models.lab.catalog import make_env, make_policy
     from offmap_models.loading.open_model import open_model
-    from offmap_models.monitoring.detector import Detector
 
-    detector = Detector(open_model(model_name), rule=rule)
-    if detector.rule is None:
-        raise InputError(f"model {detector.model.name} halts nobody: run `offmap calibrate`, or name a --rule")
-    calibration = detector.model.calibrations.get("model")
-    max_steps = max_steps or (min(calibration.longest_episode - 1, _LONGEST_DRILL) if calibration else _LONGEST_DRILL)
-    trials = Drill(detector, lambda env, seed: make_policy(policy, env, seed), window, max_steps, seed)
-    with make_env(env_name) as env:
-        broken = faulty(trials, env, faults, onset)
-        nominal = trials.nominal(env, nominal_episodes)
-        outcome = Outcome(nominal, {name: trials.novel(name, each, episodes) for name, each in broken.items()})
+    outcome = environment.run(open_model(model_name), env_name, faults, seed)
     click.echo(msgspec.json.encode(outcome) if as_json else outcome.as_text())
 
 

@@ -11,6 +11,7 @@ from scipy import stats
 
 from offmap.spaces import Actions, Key, Spaces
 from offmap_models.detection.budget import Budget
+from offmap_models.drills.catches import catches, false_halts_allowed
 from offmap_models.drills.playing import play
 from offmap_models.lab import doorkey
 from offmap_models.lab.baselines.common import Sample, fitted
@@ -107,15 +108,15 @@ def test_a_benchmark_that_cannot_run_says_why(bench, args, complaint):
 
 
 def test_early_and_late_halts_are_misses():
-    result = metrics.catches([10, 14, 9, None, 26, 25], [10] * 6, window=15)
+    result = catches([10, 14, 9, None, 26, 25], [10] * 6, window=15)
     assert (result.caught, result.early) == (0.5, 1)
     assert result.delay == pytest.approx(19 / 3)
     assert result.charged_delay == pytest.approx((19 + 3 * 15) / 6)
-    assert metrics.catches([3] * 30, [3] * 30, 15).caught_interval == pytest.approx((0.025 ** (1 / 30), 1))
+    assert catches([3] * 30, [3] * 30, 15).caught_interval == pytest.approx((0.025 ** (1 / 30), 1))
 
 
 def test_the_allowed_false_halts_are_beta_binomial():
-    assert [metrics.false_halts_allowed(1000, maxima, 0.01) for maxima in (100, 300, 1000)] == [70, 41, 28]
+    assert [false_halts_allowed(1000, maxima, 0.01) for maxima in (100, 300, 1000)] == [70, 41, 28]
 
 
 def test_auc_is_the_mann_whitney_statistic():
@@ -140,38 +141,6 @@ def test_riqn_learns_to_beat_the_last_frame():
     rows, riqn = sample.flatten(steps), fitted(RIQN(sample), sample, 120)
     with torch.no_grad():
         assert riqn(rows)["mean"].mean() < FrameDifference()(rows)["mean"].mean() / 4
-
-
-def test_a_drill_reports_each_fault_that_applies(cli, toy):
-    flags = ["--episodes", 5, "--nominal-episodes", 10]
-    result = json.loads(cli("bench", "drill", toy.model, TOY, *flags, "--json").out)
-    assert list(result["novelties"]) == ["noise", "drift", "stuck", "dead", "lag", "weak", "swapped"]
-    assert result["nominal"]["false_halts"] == 0
-    assert result["novelties"]["lag"]["episodes"] == 5
-    # A rule that fires at once halts before any onset, and so catches nothing.
-    jumpy = json.loads(cli("bench", "drill", toy.model, TOY, *flags, "--rule", "pp-mare:1e-12", "--json").out)
-    assert jumpy["nominal"]["false_halts"] == 10
-    assert jumpy["novelties"]["dead"]["early"] > 0
-
-
-def test_the_shipped_model_passes_a_drill_on_its_camera(cli):
-    flags = ["--policy", "competent", "--fault", "dead", "--episodes", 5, "--nominal-episodes", 5]
-    lines = cli("bench", "drill", "doorkey", "doorkey", *flags).out.splitlines()
-    assert [cell.strip() for cell in lines[2].split("|")[1:4]] == ["dead", "5", "100% (48-100)"]
-
-
-@pytest.mark.parametrize(
-    ("args", "complaint"),
-    [
-        ([TOY, "--fault", "rust"], "unknown fault rust"),
-        ([TOY, "--fault", "occlusion"], "watches no sensor"),
-        ([TOY, "--onset", 21], "must come before"),
-        (["CartPole-v1"], "but model toy takes 3"),
-    ],
-)
-def test_a_drill_that_cannot_run_says_why(cli, toy, args, complaint):
-    result = cli("bench", "drill", toy.model, *args)
-    assert (result.status, complaint in result.err) == (2, True), result.err
 
 
 def test_lambda_returns_blend_rewards_and_values():

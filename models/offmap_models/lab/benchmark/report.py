@@ -10,7 +10,8 @@ import msgspec
 
 from offmap.errors import InputError
 from offmap.files import write_atomically
-from offmap_models.lab.benchmark.metrics import Catches, Row, evaluate, labeller
+from offmap_models.drills.catches import Catches
+from offmap_models.lab.benchmark.metrics import Row, evaluate, labeller
 from offmap_models.lab.benchmark.plots import plot_catches, plot_divergences
 from offmap_models.lab.benchmark.scores import SCORES_FILE, Facts, Scores
 

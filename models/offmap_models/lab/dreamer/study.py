@@ -15,10 +15,10 @@ from offmap.envs.recorder import Recorded
 from offmap.errors import InputError
 from offmap.files import write_atomically
 from offmap_models.detection.budget import Budget
+from offmap_models.drills.environment import Drill, Outcome
 from offmap_models.drills.playing import play
 from offmap_models.engines.eager import torch_device
 from offmap_models.lab import doorkey
-from offmap_models.lab.benchmark.drills import Drill, Outcome
 from offmap_models.lab.benchmark.suites import SUITES
 from offmap_models.lab.catalog import make_policy
 from offmap_models.lab.dreamer.agent import ActorCritic, Dreamer, new_actor, posterior_states
@@ -106,7 +106,7 @@ def measure(folder: Path, episodes: int, rate: float, seed: int) -> Result:
         calibration = calibrate_source(model, find_episodes([Path(logs)]), Budget(rate), model.h_size)
     detector = Detector(model.save(model.folder, {"agent": calibration}), "agent")
     drill = Drill(detector, lambda env, seed: agent, SUITES["doorkey"].window, None, seed, agent.observe)
-    novel = {name: drill.novel(name, doorkey.make(name), max(1, episodes // 10)) for name in doorkey.NOVELTIES}
-    outcome = Outcome(drill.nominal(doorkey.make(), episodes), novel)
+    novel = {name: doorkey.make(name) for name in doorkey.NOVELTIES}
+    outcome = drill.run(doorkey.make(), novel, max(1, episodes // 10), episodes)
     solved, steps = np.mean([(rewards[-1] > 0, len(rewards)) for rewards in runs], axis=0).tolist()
     return Result(episodes, solved, steps, outcome)
