@@ -14,7 +14,7 @@ import pytest
 
 import offmap
 from offmap.client import monitor as blocking_client
-from offmap.client.network_thread import network_thread
+from offmap.client.network.thread import network_thread
 from offmap.client.options import Options
 from tests.agents import PATIENT, episode, feed, in_forked_child
 from tests.servers import wait_for

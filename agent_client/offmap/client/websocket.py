@@ -10,10 +10,10 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from offmap.client.address import service_identity
-from offmap.client.connections import CLOSE_SECONDS, Connection, Dialer
 from offmap.client.halt_file import HaltFile, Unwritable
 from offmap.client.latch import Stop
-from offmap.client.network_thread import network_thread
+from offmap.client.network.connections import CLOSE_SECONDS, Connection, Dialer
+from offmap.client.network.thread import network_thread
 from offmap.client.options import Options
 from offmap.client.shared_latch import SharedLatch
 from offmap.errors import InputError
@@ -153,7 +153,7 @@ class WebSocketTransport:
                 self._receive(messages.decode_from_service(frame), connection)
         finally:
             self._connection = None
-            connection.abort()
+            connection.release()
 
     def _hello(self) -> messages.Hello:
         options, snapshot = self._options, self._latch.snapshot()
@@ -179,6 +179,7 @@ class WebSocketTransport:
                 self._learn(halt)
             case messages.Welcome():
                 self.welcome, self.reachable, self._connection, self._in_step = message, True, connection, False
+                self._dialer.max_message = message.max_message
                 self._sync()
                 for pending in self._pending:
                     self._send_step(pending.entry)

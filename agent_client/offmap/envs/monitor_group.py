@@ -21,7 +21,8 @@ from gymnasium.vector import AutoresetMode
 
 from offmap.client.latch import Latch
 from offmap.client.monitor import Monitor, wait_for_verdicts
-from offmap.client.network_thread import network_thread
+from offmap.client.network.shared_socket import SharingDialer
+from offmap.client.network.thread import network_thread
 from offmap.client.options import Options
 from offmap.client.websocket import WebSocketTransport
 from offmap.envs.paused_envs import Plan, Proxies
@@ -244,7 +245,8 @@ class MonitorGroup:
 
     def _connected(self) -> list[_Member]:
         if not self._members:
-            transports = [WebSocketTransport(self._url, each) for each in self._options]
+            dialer = SharingDialer(self._url, self._options[0])
+            transports = [WebSocketTransport(self._url, each, dialer) for each in self._options]
             # Side by side, so that a service that is down costs one connect_timeout and not one for each env.
             with ThreadPoolExecutor(len(self._options)) as threads:
                 opening = [threads.submit(Monitor, *each) for each in zip(transports, self._options, strict=True)]

@@ -4,6 +4,7 @@ The handshake is JSON in text frames, and the rest is MessagePack in binary fram
 fields are ignored, so a release may append fields that have defaults without raising `VERSION`.
 """
 
+from collections.abc import Iterator
 from typing import Annotated, Literal, TypeAlias
 
 import msgspec
@@ -18,6 +19,9 @@ VERSION = 1
 HISTORY_STEPS = 64
 """How many recent steps an excerpt holds at most."""
 MAX_CLAIMS = 16
+MAX_CHANNELS = 1024
+MAX_FRAME_BYTES = 1 << 20
+"""Of a shared stream, unless the frame has a single item."""
 MAX_LAG = 32
 """How many steps a client may send ahead of their replies."""
 
@@ -145,6 +149,22 @@ class Notice(Struct, tag="notice", array_like=True):
     halt: Halt
 
 
+class Item(Struct, array_like=True, omit_defaults=True):
+    """On `WS /v1/stream`, a frame is a list of these. Each is one frame of an agent's own stream, or its end."""
+
+    channel: Count
+    data: bytes | None = None
+    text: str | None = None
+    close: int | None = None
+    agent: str | None = None
+    """Opens the channel."""
+
+    @property
+    def size(self) -> int:
+        """No less than its length on the wire."""
+        return 32 + len(self.data or b"") + 4 * (len(self.text or "") + len(self.agent or ""))
+
+
 class _Versioned(Struct):
     version: int = VERSION
 
@@ -155,6 +175,7 @@ FromService: TypeAlias = Welcome | Refusal | Reply | Notice
 _pack = msgspec.msgpack.Encoder().encode
 _from_agent = msgspec.msgpack.Decoder(FromAgent)
 _from_service = msgspec.msgpack.Decoder(Reply | Notice)
+_items = msgspec.msgpack.Decoder(Annotated[list[Item], Meta(max_length=MAX_FRAME_BYTES // 32)])
 _MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
@@ -193,6 +214,28 @@ def decode_from_service(frame: str | bytes) -> FromService:
     except _MALFORMED as error:
         raise InputError(f"malformed message from the service: {error}") from error
     return message
+
+
+def encode_items(items: list[Item], max_bytes: int = MAX_FRAME_BYTES) -> Iterator[bytes]:
+    """As few frames as keep to `max_bytes`. A larger item goes alone."""
+    start = size = 0
+    for index, item in enumerate(items):
+        size += item.size
+        if size > max_bytes and index > start:
+            yield _pack(items[start:index])
+            start, size = index, item.size
+    if items:
+        yield _pack(items[start:])
+
+
+def decode_items(frame: str | bytes) -> list[Item]:
+    if isinstance(frame, str):
+        raise InputError("the frames of a shared stream must be binary")
+    try:
+        items: list[Item] = _items.decode(frame)
+    except _MALFORMED as error:
+        raise InputError(f"malformed frame: {error}") from error
+    return items
 
 
 def _check_version(frame: str | bytes, speaker: str) -> None:

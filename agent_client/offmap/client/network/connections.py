@@ -30,7 +30,11 @@ class Connection(Protocol):
     def close(self) -> None:
         """Send what is queued, and then a clean close."""
 
-    def abort(self) -> None: ...
+    def abort(self) -> None:
+        """It has gone silent."""
+
+    def release(self) -> None:
+        """It is no longer read."""
 
 
 class Socket:
@@ -57,11 +61,17 @@ class Socket:
         self._writer.cancel()
         self._websocket.transport.abort()
 
+    release = abort
+
     async def _write(self) -> None:
         with suppress(ConnectionClosed):
             while (frame := await self._outbox.get()) is not None:
                 await self._websocket.send(frame)
             await self._websocket.close()
+
+
+class HttpRefusal(InputError):
+    """The server answered, but not with a websocket."""
 
 
 class Dialer:
@@ -71,6 +81,8 @@ class Dialer:
         self.url = service_url(url, "http")
         self._headers = authorization(options.token)
         self._options = options
+        self.max_message = 0
+        """The service's limit on a frame, once a welcome has stated it."""
 
     async def dial(self, agent: str) -> Connection:
         return await self._open(f"/v1/agents/{quote(agent, safe='')}/stream")
@@ -94,5 +106,5 @@ class Dialer:
             if error.response.status_code >= 500:
                 raise
             said = " ".join(bytes(error.response.body[:200]).decode(errors="replace").split())
-            raise InputError(f"{self.url} answered HTTP {error.response.status_code} {said}") from error
+            raise HttpRefusal(f"{self.url} answered HTTP {error.response.status_code} {said}") from error
         return Socket(websocket)

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 # Bytes that wait in a socket reach the task that reads them within this many turns of the event loop.
-_TURNS_TO_READ = 6
+_TURNS_TO_READ = 8
 
 
 class NetworkThread:
