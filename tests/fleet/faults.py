@@ -3,6 +3,8 @@
 import gc
 import itertools
 import logging
+import multiprocessing
+import os
 import random
 import subprocess
 import tempfile
@@ -10,6 +12,7 @@ import threading
 import time
 import uuid
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
@@ -18,8 +21,9 @@ import httpx
 
 from offmap_service.stores.opening import open_store
 from tests.agents import episode, post_step
-from tests.fleet.crew import Pulse, Worker
+from tests.fleet import client_faults
 from tests.fleet.topology import Cable, cluster, is_ready, single
+from tests.fleet.workers import Pulse, Worker
 from tests.servers import wait_for
 from tests.toy import make_model
 
@@ -87,6 +91,11 @@ class Drill:
         self._await(lambda: all(map(is_ready, self.rig.replicas)), "a replica stays unready")
         if self.rig.redis:
             self._await(self.rig.front.sees_every_replica, "HAProxy does not take a replica back")
+
+    def await_store(self):
+        """Opening a store that is gone would make a new one, and hide whether the service does."""
+        path = Path(self.rig.store)
+        wait_for(lambda: path.exists() and path.stat().st_size, _PATIENCE_SECONDS)
 
     def _stored(self):
         with closing(open_store(self.rig.store)) as store:
@@ -216,15 +225,43 @@ def restart_in_turn(drill):
         drill.await_recovery()
 
 
-SINGLE_FAULTS = [kill_service, freeze_service, cut_link, reset_link, fill_disk]
-CLUSTER_FAULTS = [*SINGLE_FAULTS, kill_redis, kill_everything, freeze_redis, freeze_replica, restart_in_turn]
-RIGS = {"single": (single, SINGLE_FAULTS), "cluster": (cluster, CLUSTER_FAULTS)}
+def delete_store(drill):
+    for path in Path(drill.rig.store).parent.glob("halts.db*"):
+        path.unlink(missing_ok=True)
+    drill.await_store()
+
+
+def empty_store(drill):
+    os.truncate(drill.rig.store, 0)
+    drill.await_store()
+
+
+def flush_redis(drill):
+    drill.rig.redis.call("FLUSHALL")
+
+
+def fail_redis_over(drill):
+    drill.rig.fail_over()
+
+
+SERVICE_FAULTS = [kill_service, freeze_service, cut_link, reset_link, fill_disk]
+REDIS_FAULTS = [kill_redis, freeze_redis, flush_redis, fail_redis_over]
+RIGS = {
+    "single": (single, [*SERVICE_FAULTS, delete_store, empty_store]),
+    "cluster": (cluster, [*SERVICE_FAULTS, kill_everything, freeze_replica, restart_in_turn, *REDIS_FAULTS]),
+    "clients": (single, client_faults.FAULTS),
+}
+# A client's fault needs no restart of a server, so it can be injected more often in the same time.
+_CLIENT_TRIALS_PER_ROUND = 7
+_CLIENTS_AT_ONCE = 4
 
 
 @click.command()
-@click.option("--rounds", default=14, help="How often each fault is injected.")
+@click.option(
+    "--rounds", default=14, help=f"How often each fault is injected; a client's, {_CLIENT_TRIALS_PER_ROUND}x."
+)
 @click.option("--rig", "rigs", type=click.Choice(list(RIGS)), multiple=True, default=list(RIGS))
-@click.option("--only", type=click.Choice([fault.__name__ for fault in CLUSTER_FAULTS]))
+@click.option("--only", type=click.Choice(sorted({each.__name__ for _, faults in RIGS.values() for each in faults})))
 @click.option("--seed", default=0)
 @click.option("--slack", default=0.25, help="Seconds by which a step may outlast its deadline of 1 s.")
 @click.option("--keep", type=click.Path(path_type=Path, resolve_path=True), help="A new folder for logs and stores.")
@@ -232,30 +269,61 @@ def main(rounds, rigs, only, seed, slack, keep):
     logging.getLogger("offmap").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="offmap-faults-") as scratch:
         folder = keep or Path(scratch)
+        os.environ["XDG_STATE_HOME"] = str(folder / "state")
         model = make_model(folder).folder
         gc.freeze()  # Or each full collection stops the agents while it walks through torch.
-        for name in rigs:
-            make_rig, faults = RIGS[name]
-            if faults := [fault for fault in faults if only in (None, fault.__name__)]:
-                with make_rig(model, folder / name) as rig, closing(Drill(rig, seed, 1, slack)) as drill:
-                    _run_rounds(name, drill, faults, rounds)
+        plans = {name: [each for each in RIGS[name][1] if only in (None, each.__name__)] for name in rigs}
+        jobs = [(name, faults, rounds, seed, slack, model, folder / name) for name, faults in plans.items() if faults]
+        # The rigs mostly wait, so they run side by side.
+        with ProcessPoolExecutor(len(jobs), multiprocessing.get_context("fork")) as processes:
+            results = list(processes.map(_run_rig, *zip(*jobs, strict=True)))
+    faults, halts, reports = zip(*results, strict=True)
+    click.echo("\n".join(itertools.chain(*reports)))
+    click.echo(f"{sum(faults)} faults: {sum(halts)} halts kept, and no action after one")
+
+
+def _run_rig(name, faults, rounds, seed, slack, model, folder):
+    """Returns the numbers of faults and of halts checked, and lines for the report."""
+    with RIGS[name][0](model, folder) as rig:
+        if name == "clients":
+            result = _run_trials(rig.front, faults, rounds * _CLIENT_TRIALS_PER_ROUND, seed, folder)
+        else:
+            with closing(Drill(rig, seed, 1, slack)) as drill:
+                result = _run_rounds(name, drill, faults, rounds)
+        assert not any("Traceback" in replica.log for replica in rig.replicas), "a replica logged an exception"
+    return result
+
+
+def _run_trials(service, faults, trials, seed, folder):
+    def run(number, fault):
+        halts = client_faults.Trial(service, launch, folder, f"{seed} {number} {fault.__name__}").run(fault)
+        click.echo(f"clients {fault.__name__}: trial {number}", err=True)
+        return halts
+
+    with client_faults.launcher() as launch, ThreadPoolExecutor(_CLIENTS_AT_ONCE) as threads:
+        halts = list(threads.map(run, *zip(*itertools.product(range(trials), faults), strict=True)))
+    return len(halts), sum(halts), [f"clients {fault.__name__:19} {trials} times" for fault in faults]
 
 
 def _run_rounds(name, drill, faults, rounds):
     halted = Counter()
     for fault in itertools.chain(*(drill.random.sample(faults, len(faults)) for _ in range(rounds))):
         before, stalled = drill.healthy_halted, drill.pulse.lost_seconds()
-        click.echo(f"{name} {fault.__name__}: ", err=True, nl=False)
-        drill.run(fault)
+        try:
+            drill.run(fault)
+        except AssertionError as error:
+            click.echo(f"{name} {fault.__name__} FAILED: {error}", err=True)
+            raise
         halted[fault] += (stopped := drill.healthy_halted - before)
         stalled = drill.pulse.lost_seconds() - stalled
-        click.echo(f"{stopped} healthy agents stopped; agents had no CPU for {stalled:.1f} s", err=True)
-    for fault in faults:
-        click.echo(f"{name} {fault.__name__:16} {rounds} times, {halted[fault]} of {4 * rounds} healthy agents stopped")
-    longest = max(worker.longest_step for worker in drill.workers)
-    click.echo(f"{name}: {drill.halts_checked} halts kept, no action after one, longest step {longest:.3f} s")
-    assert not any("Traceback" in replica.log for replica in drill.rig.replicas), "a replica logged an exception"
+        click.echo(f"{name} {fault.__name__}: {stopped} healthy agents stopped; no CPU for {stalled:.1f} s", err=True)
     assert not halted[restart_in_turn], "a rolling restart halted a healthy agent"
+    report = [
+        f"{name} {fault.__name__:16} {rounds} times, {halted[fault]} of {4 * rounds} healthy agents stopped"
+        for fault in faults
+    ]
+    longest = max(worker.longest_step for worker in drill.workers)
+    return rounds * len(faults), drill.halts_checked, [*report, f"{name}: longest step {longest:.3f} s"]
 
 
 if __name__ == "__main__":

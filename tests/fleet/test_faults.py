@@ -1,10 +1,11 @@
 """Each fault once. `make faults` injects them all many times over."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
-from tests.fleet import faults
+from tests.fleet import client_faults, faults
 from tests.fleet.topology import cluster, single
 
 # These end only when the agents' deadline has passed. The others must stop nobody who is patient.
@@ -34,10 +35,24 @@ def many(toy, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "fault", [faults.kill_service, *SILENCES, pytest.param(faults.fill_disk, marks=pytest.mark.needs("prlimit"))]
+    "fault",
+    [
+        faults.kill_service,
+        *SILENCES,
+        pytest.param(faults.fill_disk, marks=pytest.mark.needs("prlimit")),
+        faults.delete_store,
+    ],
 )
 def test_one_service_keeps_its_promises(one, fault):
     run(one, fault)
+
+
+def test_clients_keep_their_promises(one, tmp_path):
+    def trial(fault):
+        return client_faults.Trial(one.front, launch, tmp_path, seed=0).run(fault)
+
+    with client_faults.launcher() as launch, ThreadPoolExecutor(4) as threads:
+        assert all(list(threads.map(trial, client_faults.FAULTS)))
 
 
 @pytest.mark.needs("redis-server", "haproxy")
