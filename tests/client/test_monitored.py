@@ -27,7 +27,8 @@ def env(service, agent, stops):
 
 
 def test_a_changed_world_halts_until_an_operator_clears(service, agent, env, stops):
-    assert env.reset(seed=0)[1]["offmap"]["step"] == 0
+    first = env.reset(seed=0)[1]["offmap"]
+    assert first["step"] == 0
     *_, truncated, info = env.step(1)
     assert not truncated and not info["offmap"]["halted"] and info["offmap"]["kl"] >= 0
 
@@ -50,7 +51,7 @@ def test_a_changed_world_halts_until_an_operator_clears(service, agent, env, sto
     with pytest.raises(offmap.Halted, match="reset to restart"):
         env.step(0)
     env.unwrapped.broken = False
-    assert env.reset(seed=0)[1]["offmap"]["cusum"] == 0
+    assert env.reset(seed=0)[1]["offmap"] == first
     assert not env.step(1)[4]["offmap"]["halted"]
 
 

@@ -58,7 +58,7 @@ def test_kill_9_loses_no_halt_and_no_state(toy, tmp_path):
 
 
 @pytest.mark.parametrize("whom", ["arm", "*"])
-def test_the_client_reasserts_a_halt_that_the_store_lost_but_only_for_itself(toy, tmp_path, whom):
+def test_the_client_reasserts_a_halt_that_the_store_lost(toy, tmp_path, whom):
     with (
         Service(toy.model, folder=tmp_path / "old") as old,
         offmap.connect(old.url, agent="arm", **PATIENT) as monitor,
@@ -68,7 +68,7 @@ def test_the_client_reasserts_a_halt_that_the_store_lost_but_only_for_itself(toy
         old.kill()
         with Service(toy.model, folder=tmp_path / "new", port=old.port) as new:
             [halt] = wait_for(new.halts)
-            assert (halt["agent"], halt["reason"]) == ("arm", "spill in aisle 3")
+            assert (halt["agent"], halt["reason"]) == (whom, "spill in aisle 3")
             assert feed(monitor, episode(0))[0].halt_id == halt["id"]
             new.clear(halt["id"])
             assert monitor.wait_until_cleared(30)

@@ -6,7 +6,7 @@ import pytest
 import offmap
 from tests.agents import PATIENT, episode, feed
 from tests.fleet.topology import Cable
-from tests.servers import wait_for
+from tests.servers import Service, copy_model, wait_for
 from tests.toy import ToyEnv
 
 
@@ -20,6 +20,19 @@ def test_verdicts_are_the_blocking_ones_and_at_most_max_lag_old_through_reconnec
             assert step - 5 <= verdict.step <= step and verdict == expected[verdict.step]
             if step % 50 == 20:
                 cable.reset()
+
+
+def test_steps_in_flight_outlast_a_swap_of_the_model(toy, tmp_path):
+    models = [copy_model(toy.model, tmp_path / name, times) for name, times in (("toy", 1), ("next", 2))]
+    with (
+        Service(models[0], folder=tmp_path) as service,
+        offmap.connect(service.url, agent="a", max_lag=8, max_gap=None, **PATIENT) as monitor,
+    ):
+        rows = episode(60)
+        before = feed(monitor, rows[:20])[-1]
+        service.http.put("/v1/models/toy", json={"model": "next", "by": "ana", "reason": "r"}).raise_for_status()
+        after = feed(monitor, rows[20:])[-1]
+    assert not after.halted and after.step >= 52 and after.threshold == pytest.approx(2 * before.threshold)
 
 
 @pytest.mark.parametrize("max_lag", [1, 4, 32])

@@ -50,6 +50,11 @@ def test_a_killed_agent_gets_one_halt_and_is_free_once_that_is_cleared(service, 
     assert not first_verdict(service.url, agent, on_halt=stops.append).halted and not stops
 
 
+def test_the_service_halts_a_killed_agent_that_keeps_nothing_on_disk(service, agent):
+    run_agent(service, agent, KILL, "store=False")
+    assert first_verdict(service.url, agent).cause == "unreachable"
+
+
 def test_a_forked_child_does_not_hide_that_its_parent_was_killed(service, agent):
     orphan = (
         "if not (child := os.fork()): os.closerange(0, 3); time.sleep(60)\nprint(child, flush=True); time.sleep(0.3)"

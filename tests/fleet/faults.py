@@ -226,13 +226,12 @@ def restart_in_turn(drill):
 
 
 def delete_store(drill):
-    for path in Path(drill.rig.store).parent.glob("halts.db*"):
-        path.unlink(missing_ok=True)
+    drill.rig.front.delete_store()
     drill.await_store()
 
 
 def empty_store(drill):
-    os.truncate(drill.rig.store, 0)
+    drill.rig.front.delete_store(truncate=True)
     drill.await_store()
 
 
@@ -241,7 +240,7 @@ def flush_redis(drill):
 
 
 def fail_redis_over(drill):
-    drill.rig.fail_over()
+    drill.rig.redis.fail_over()
 
 
 SERVICE_FAULTS = [kill_service, freeze_service, cut_link, reset_link, fill_disk]
@@ -257,9 +256,7 @@ _CLIENTS_AT_ONCE = 4
 
 
 @click.command()
-@click.option(
-    "--rounds", default=14, help=f"How often each fault is injected; a client's, {_CLIENT_TRIALS_PER_ROUND}x."
-)
+@click.option("--rounds", default=14, help=f"Times for each fault, and x{_CLIENT_TRIALS_PER_ROUND} for a client's.")
 @click.option("--rig", "rigs", type=click.Choice(list(RIGS)), multiple=True, default=list(RIGS))
 @click.option("--only", type=click.Choice(sorted({each.__name__ for _, faults in RIGS.values() for each in faults})))
 @click.option("--seed", default=0)

@@ -4,9 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
+from gymnasium.vector import SyncVectorEnv
 
+import offmap
+from tests.agents import PATIENT
 from tests.fleet import client_faults, faults
-from tests.fleet.topology import cluster, single
+from tests.fleet.topology import AGENT_TOKEN, cluster, single
+from tests.toy import ToyEnv
 
 # These end only when the agents' deadline has passed. The others must stop nobody who is patient.
 SILENCES = (faults.freeze_service, faults.cut_link)
@@ -53,6 +57,14 @@ def test_clients_keep_their_promises(one, tmp_path):
 
     with client_faults.launcher() as launch, ThreadPoolExecutor(4) as threads:
         assert all(list(threads.map(trial, client_faults.FAULTS)))
+
+
+@pytest.mark.needs("redis-server", "haproxy")
+def test_behind_a_balancer_each_env_of_a_vector_env_reaches_its_own_replica(many, agent):
+    options = {"agent": agent, "token": AGENT_TOKEN, **PATIENT}
+    with closing(offmap.VectorMonitored(SyncVectorEnv([ToyEnv] * 8), many.front.url, **options)) as envs:
+        envs.reset()
+        assert all(many.front.get(f"/v1/agents/{agent}-{n}/trace")["step"] == [0] for n in range(8))
 
 
 @pytest.mark.needs("redis-server", "haproxy")

@@ -113,17 +113,17 @@ def test_a_process_that_dies_in_mid_episode_does_not_restart_free(toy, end, caus
 
 @pytest.mark.parametrize("reads", [False, True])
 def test_on_halt_waits_for_the_explanation_only_if_it_reads_it(toy, monkeypatch, reads):
-    events, stops, explain = [], [], Incident.halt
+    events, stops, explain = [], [], Incident.explain
 
     def stop(verdict):
         stops.append(verdict)
         events.append(verdict.reason if reads else verdict.cause)
 
-    monkeypatch.setattr(Incident, "halt", lambda *arguments: events.append("explain") or explain(*arguments))
+    monkeypatch.setattr(Incident, "explain", lambda *arguments: events.append("explain") or explain(*arguments))
     with LocalMonitor(toy.model, on_halt=stop, timeout=30) as monitor:
         verdict = feed(monitor, episode(1, broken_at=1))[-1]
     assert events == (["explain", verdict.reason] if reads else ["novelty", "explain"])
-    assert "halting rule" not in verdict.reason
+    assert "halting rule" not in verdict.reason and verdict.finding.key == "state"
     assert stops[0].as_dict() == verdict.as_dict() and stops[0] == verdict == pickle.loads(pickle.dumps(stops[0]))
 
 
@@ -132,4 +132,12 @@ def test_on_warning_is_called_each_time_the_level_is_crossed(toy):
     with LocalMonitor(toy.model, shadow=True, on_warning=warnings.append, timeout=30) as monitor:
         verdicts = feed(monitor, episode(4, broken_at=2) + episode(2) + episode(1, broken_at=1))
     assert verdicts[3].warning and warnings == [verdicts[2], verdicts[-1]]
-    assert verdicts[3].would_halt and verdicts[3].reason == verdicts[2].reason is not None
+
+
+def test_every_verdict_that_fires_has_a_finding(toy, service, agent):
+    remote = offmap.connect(service.url, agent=agent, shadow=True, **PATIENT)
+    with remote, LocalMonitor(toy.model, shadow=True, timeout=30) as local:
+        for monitor in (local, remote):
+            verdicts = feed(monitor, episode(4, broken_at=2))
+            assert [each.would_halt for each in verdicts] == [False] * 2 + [True] * 3
+            assert all(bool(each.finding and each.reason) == each.would_halt for each in verdicts)

@@ -7,9 +7,14 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.client import connect
 
 import offmap
+from offmap.client.network.connections import Socket
+from offmap.protocol import messages
 from tests.agents import PATIENT
+from tests.fleet.topology import Cable
 from tests.servers import wait_for
 from tests.toy import ToyEnv
 
@@ -182,6 +187,37 @@ def test_a_failing_on_halt_does_not_keep_another_env_running(service, agent):
         assert len(stops) == 1
         step(envs)
         assert envs.unwrapped.get_attr("steps_taken") == (1, 1, 2)
+
+
+def test_all_envs_share_one_frame_a_step_and_outlast_a_lost_connection(service, agent, monkeypatch):
+    frames, send = [], Socket.send
+    monkeypatch.setattr(Socket, "send", lambda socket, frame: frames.append(frame) or send(socket, frame))
+    with closing(Cable(service.port)) as cable, make(cable, agent, lengths=(50, 50, 50)) as envs:
+        envs.reset(seed=0)
+        frames.clear()
+        step(envs)
+        assert [len(messages.decode_items(frame)) for frame in frames] == [3]
+        cable.reset()
+        verdicts = step(envs)[1]["offmap"]
+        assert verdicts["step"].tolist() == [2, 2, 2] and np.isfinite(verdicts["cusum"]).all()
+    with make(service, agent) as envs:
+        assert not envs.reset()[1]["offmap"]["halted"].any()
+
+
+def test_a_taken_id_refuses_the_whole_vector_env_and_frees_the_other_ids(service, agent):
+    taken = offmap.connect(service.url, agent=f"{agent}-1", **PATIENT)
+    with make(service, agent) as envs:
+        with taken, pytest.raises(offmap.InputError, match="already connected"):
+            envs.reset()
+        assert not envs.reset()[1]["offmap"]["halted"].any()
+
+
+@pytest.mark.parametrize("frame", ["text", b"\x01", *messages.encode_items([messages.Item(0, agent="a")] * 2)])
+def test_a_malformed_shared_frame_is_refused(service, frame):
+    with connect(f"ws{service.url[4:]}/v1/stream", proxy=None) as socket:
+        socket.send(frame)
+        with pytest.raises(ConnectionClosed, match="1008"):
+            socket.recv(30)
 
 
 def test_the_infos_follow_gymnasiums_layout(service, agent):

@@ -97,20 +97,19 @@ class _LocalTransport:
             self._raise_unexplained(incident, verdict)
             return verdict
         if not was_firing:
-            spared = self._halt_for(incident)
-            reply.finding, reply.reason = spared.finding, spared.reason
+            reply.finding, reply.reason = incident.explain()
         return verdict_of(reply, self._terms[step.source])
 
     def _raise_unexplained(self, incident: Incident, verdict: Verdict) -> None:
         """An explanation takes many steps' time, so it is made once the machine has been told to stop."""
-        invalid = incident.outcome.invalid
         halt = Halt(
             agent=self._options.agent,
-            cause="invalid" if invalid else "novelty",
-            reason="the step cannot be scored" if invalid else "the halting rule fired",
+            cause=incident.cause,
+            reason="the step cannot be scored" if incident.cause == "invalid" else "the halting rule fired",
             by="offmap",
             step=verdict.step,
             model=self._model.name,
+            labels=dict(self._options.labels or {}),
             scores=verdict.scores,
             cusum=verdict.cusum,
             threshold=verdict.threshold,
@@ -123,12 +122,9 @@ class _LocalTransport:
         with self._explaining:
             if self._unexplained is not None:
                 halt, incident = self._unexplained
-                explained = replace(self._halt_for(incident), id=halt.id, time=halt.time)
-                self._latch.learn(explained)
+                finding, reason = incident.explain()
+                self._latch.learn(replace(halt, finding=finding, reason=reason))
                 self._unexplained = None
-
-    def _halt_for(self, incident: Incident) -> Halt:
-        return incident.halt(self._options.agent, self._model.name, dict(self._options.labels or {}))
 
     def catch_up(self) -> None:
         """Halts go straight to the latch."""

@@ -5,7 +5,19 @@ from importlib.metadata import version
 from fastapi_offline import FastAPIOffline
 from starlette.types import ASGIApp
 
-from offmap_service.api import agents, events, halt_lists, halts, health, models, problems, shadows, steps, stream
+from offmap_service.api import (
+    agents,
+    events,
+    group_stream,
+    halt_lists,
+    halts,
+    health,
+    models,
+    problems,
+    shadows,
+    steps,
+    stream,
+)
 from offmap_service.api.guard import Guard
 from offmap_service.console import routes as console
 from offmap_service.replica.service import Service
@@ -27,6 +39,6 @@ def create_app(service: Service) -> ASGIApp:
     app.state.service = service
     app.add_middleware(Guard, service=service)
     problems.install(app)
-    for module in (steps, stream, agents, halt_lists, halts, shadows, models, events, health, console):
+    for module in (steps, stream, group_stream, agents, halt_lists, halts, shadows, models, events, health, console):
         app.include_router(module.router)
     return problems.with_json_413(app, service, _MAX_BODY_BYTES)
