@@ -8,6 +8,7 @@ import msgspec
 
 from offmap.errors import InputError, OffmapError
 from offmap_models.commands import options
+from offmap_models.commands.bench_field import field
 from offmap_models.commands.bench_janus import janus
 from offmap_models.commands.env_drill import EnvFlags, env_options
 from offmap_models.detection.budget import DEFAULT_RATE, Budget, episodes_needed
@@ -24,6 +25,7 @@ def bench() -> None:
     """Measure what the monitor catches, and how soon."""
 
 
+bench.add_command(field)
 bench.add_command(janus)
 
 
