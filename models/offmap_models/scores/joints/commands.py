@@ -10,7 +10,7 @@ from offmap_models.scores.features import feature_names, feature_periods, wrappe
 from offmap_models.scores.source import Outputs
 
 # A policy's torques also correlate with the readings that it reacts to, but less than this.
-_LEAST_AGREEMENT = 0.8
+_LEAST_AGREEMENT, _CLOSE_AGREEMENT = 0.8, 0.95
 _LEAST_AGREEMENT_BY_NAME = 0.3
 _LEAST_AGREEMENT_OF_MOVES = 0.3
 _MOVE_ROWS = 15
@@ -49,13 +49,21 @@ def find_drivers(spaces: Spaces, runs: Sequence[tuple[Array, Array]]) -> Drivers
     )
     moves = np.where(periods[:, None] > 0, 1, _correlation(*moved) * np.sign(levels))
     namesakes = _namesakes(spaces)
-    least = np.where(namesakes, _LEAST_AGREEMENT_BY_NAME, _LEAST_AGREEMENT)
-    agrees = (np.abs(levels) > least) & (moves > _LEAST_AGREEMENT_OF_MOVES) & ~copied
+    in_step = (np.abs(levels) > _LEAST_AGREEMENT) & (moves > _LEAST_AGREEMENT_OF_MOVES)
+    # A joint that friction mostly holds still agrees with its command's level, but hardly with its small moves.
+    agrees = (in_step | (np.abs(levels) > np.where(namesakes, _LEAST_AGREEMENT_BY_NAME, _CLOSE_AGREEMENT))) & ~copied
     for feature in np.flatnonzero(agrees.any(1)):
         best = np.argmax(agrees[feature] * (np.abs(levels[feature]) + moves[feature] + namesakes[feature]))
-        line = (1, 0) if periods[feature] else np.polyfit(commands[:, best], readings[:, feature], 1)
+        line = (1, 0) if periods[feature] else _line(commands[:, best], readings[:, feature])
         index[feature], (gain[feature], offset[feature]) = best, line
     return Drivers(index, gain, offset, copied)
+
+
+def _line(commands: Array, readings: Array) -> tuple[float, float]:
+    """A gain near 1 means the same units, and is better taken as exactly 1 than estimated from a narrow range."""
+    gain = np.polyfit(commands, readings, 1)[0]
+    gain = 1.0 if 0.5 < gain < 1.5 else gain
+    return gain, float(np.median(readings - gain * commands))
 
 
 def _namesakes(spaces: Spaces) -> Array:
