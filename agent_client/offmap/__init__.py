@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from offmap.envs.vector import VectorMonitored
     from offmap.envs.wrapper import Monitored
     from offmap.protocol.verdict import Halted, Verdict
+    from offmap.robots.lerobot import MonitoredRobot
 
 __all__ = [
     "AsyncMonitor",
@@ -19,6 +20,7 @@ __all__ = [
     "InputError",
     "Monitor",
     "Monitored",
+    "MonitoredRobot",
     "OffmapError",
     "Recorded",
     "Recorder",
@@ -34,6 +36,7 @@ _MODULES = {
     "Halted": "protocol.verdict",
     "Monitor": "client.monitor",
     "Monitored": "envs.wrapper",
+    "MonitoredRobot": "robots.lerobot",
     "Recorded": "envs.recorder",
     "Recorder": "envs.recorder",
     "VectorMonitored": "envs.vector",

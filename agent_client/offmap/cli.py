@@ -31,6 +31,7 @@ _COMMANDS = {
     },
     "Monitor agents": {
         "serve": "offmap_service.commands.serve:serve",
+        "ros": "offmap.commands.ros:ros",
         "halts": "offmap.commands.halts:halts",
         "models": "offmap.commands.models:models",
     },

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -63,18 +64,19 @@ def pixels_of(kind: str, message: Any) -> Array:
     return pixels
 
 
-def joint_values(kind: str, message: Any) -> Iterator[tuple[str, Sequence[str], Array]]:
-    """Each filled field, the joints' names and their values. Of a trajectory, that is its last point."""
+def joint_values(kind: str, message: Any) -> tuple[tuple[str, ...], dict[str, Array]]:
+    """The joints' names, and the values of each field that is filled. Of a trajectory, those of its last point."""
     if kind == JOINT_TYPES[0]:
         names, arrays = message.name, [message.position, message.velocity, message.effort]
     else:
         names = message.joint_names
         arrays = [part for point in message.points[-1:] for part in (point.positions, point.velocities, point.effort)]
-    for field, values in zip(JOINT_FIELDS, arrays, strict=False):
-        if len(values) and len(names) not in (0, len(values)):
+    fields = {field: values for field, values in zip(JOINT_FIELDS, arrays, strict=False) if len(values)}
+    for field, values in fields.items():
+        names = names or [f"joint{index}" for index in range(len(values))]
+        if len(names) != len(values):
             raise InputError(f"a message names {len(names)} joints, but its {field} has {len(values)} values")
-        if len(values):
-            yield field, names or [f"joint{index}" for index in range(len(values))], values
+    return tuple(names), fields
 
 
 class Fields:
@@ -99,20 +101,23 @@ class Fields:
                     self._leaves[leaf] = (_steps(leaf), size)
                     names += [f"{leaf}[{index}]" for index in range(size)] if np.ndim(value) else [leaf]
         self.names = tuple(names)
+        # Most messages are plain floats, which one call fetches.
+        are_floats = all(isinstance(_follow(example, steps), float) for steps, _ in self._leaves.values())
+        is_plain = are_floats and not any("[" in leaf or (kind, leaf) in _RANGES for leaf in self._leaves)
+        self._floats = attrgetter(*self._leaves) if is_plain else None
 
     def read(self, message: Any) -> Array:
-        values: list[float] = []
+        if self._floats is not None:
+            return np.array(self._floats(message), ndmin=1)
+        parts = []
         for leaf, (steps, size) in self._leaves.items():
             value = _follow(message, steps)
             if (limits := _RANGES.get((self._kind, leaf))) is not None:
                 value = _within_range(np.ravel(value), *(getattr(message, limit) for limit in limits), size)
-            if isinstance(value, float | int):
-                values.append(value)
-            elif (numbers := _numbers(value)) is not None and numbers.size == size:
-                values += numbers.ravel().tolist()
-            else:
+            if (numbers := _numbers(value)) is None or numbers.size != size:
                 raise InputError(f'"{leaf}" has {np.size(value)} values, but {size} in its first message')
-        return np.array(values, float)
+            parts.append(numbers)
+        return np.concatenate(parts, axis=None, dtype=float)
 
 
 def _near(size: int, other: int) -> bool:
@@ -126,8 +131,9 @@ def _within_range(ranges: Array, low: float, high: float, size: int) -> Array:
         ranges = ranges[np.rint(np.linspace(0, len(ranges) - 1, size)).astype(int)]
     if not low < high < np.inf:
         raise InputError(f"its range is {low:g} to {high:g}, so a beam with no return has no value to take")
-    clipped: Array = np.where(np.isnan(ranges) | (ranges == 0), high, ranges).clip(low, high)
-    return clipped
+    nearer: Array = np.fmin(ranges, high)
+    nearer[nearer == 0] = high
+    return np.maximum(nearer, low, out=nearer)
 
 
 def _steps(path: str) -> list[str | int]:

@@ -1,8 +1,7 @@
 """A topic's latest value, and how long ago it came. A message is decoded only if a step uses it."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from offmap.spaces import Array
 _SHORTEST_TIMEOUT = 0.5
 _TIMEOUT_INTERVALS = 5
 _MOST_PENDING = 256
+_MOST_LAYOUTS = 64
 
 
 class MessageType(NamedTuple):
@@ -31,17 +31,15 @@ class Topic:
         self.source, self.kind, self._expected = source, kind, expected
         self.names: tuple[str, ...] | None = None
         self.heard, self.interval = -math.inf, 1.0
+        self.timeout = source.timeout or _TIMEOUT_INTERVALS * self.interval
         self.latest: Any = None
         self._count = 0
         self._fields: Fields | None = None
 
-    @property
-    def timeout(self) -> float:
-        return self.source.timeout or max(_SHORTEST_TIMEOUT, _TIMEOUT_INTERVALS * self.interval)
-
     def receive(self, time: float, message: Any) -> None:
-        if self._count and time >= self.heard > -math.inf:
+        if time >= self.heard > -math.inf:
             self.interval += (min(time - self.heard, self.timeout) - self.interval) / min(self._count, 20)
+            self.timeout = self.source.timeout or max(_SHORTEST_TIMEOUT, _TIMEOUT_INTERVALS * self.interval)
         self.heard, self.latest = time, message
         self._count += 1
 
@@ -53,7 +51,7 @@ class Topic:
         return self.heard, None
 
     def value(self) -> Any:
-        with self._blamed():
+        try:
             message = self.kind.decode(self.latest)
             if self.kind.name in PICTURE_TYPES and not self.source.fields:
                 return pixels_of(self.kind.name, message)
@@ -61,13 +59,11 @@ class Topic:
                 self._fields = Fields(self.kind.name, message, self.source.fields, self._expected)
                 self.names = self._fields.names
             return self._fields.read(message)
-
-    @contextmanager
-    def _blamed(self) -> Iterator[None]:
-        try:
-            yield
         except InputError as error:
-            raise InputError(f"{self.source.topic}: {error}") from error
+            raise self._blamed(error) from error
+
+    def _blamed(self, error: InputError) -> InputError:
+        return InputError(f"{self.source.topic}: {error}")
 
 
 class JointTopic(Topic):
@@ -80,8 +76,11 @@ class JointTopic(Topic):
     def __init__(self, source: Source, kind: MessageType, expected: Sequence[str] = ()) -> None:
         super().__init__(source, kind, expected)
         self._pending: list[tuple[float, Any]] = []
-        self._values: dict[tuple[str, str], tuple[float, float]] = {}
-        self._features: list[tuple[str, str]] = []
+        # Each (field, joint) has a slot in `_values` and `_times`.
+        self._slots: dict[tuple[str, str], int] = {}
+        self._values, self._times = np.empty(0), np.empty(0)
+        self._chosen = np.empty(0, int)
+        self._layouts: dict[Any, tuple[Array, bool]] = {}
         if source.joints and source.fields:
             self._choose([(field, joint) for field in source.fields for joint in source.joints])
         elif expected and {*source.joints} <= {joint for _, joint in map(_feature, expected)}:
@@ -95,58 +94,79 @@ class JointTopic(Topic):
 
     def forget(self) -> None:
         super().forget()
-        self._pending, self._values = [], {}
+        self._pending = []
+        self._times[:] = -math.inf
 
     def learn(self, messages: Sequence[Any]) -> None:
-        """Choose the joints from these messages, unless they are chosen. Their values are not kept."""
-        if not self._features:
-            self._pending = [(0.0, message) for message in reversed(messages)]
-            self._read_pending()
-            self._choose(self._heard_of())
-            self.forget()
+        """Choose the joints from these messages. Their values are not kept."""
+        self._pending = [(0.0, message) for message in messages]
+        self._read_pending()
+        self._choose(self._heard_of())
+        self.forget()
 
     def quietest(self) -> tuple[float, str | None]:
         self._read_pending()
-        if not (features := self._features or self._heard_of()) or self.heard == -math.inf:
+        slots = self._chosen if self.names else self._slots_of(self._heard_of())
+        if not len(slots) or self.heard == -math.inf:
             return -math.inf, None
-        time, feature = min((self._values.get(feature, (-math.inf,))[0], feature) for feature in features)
-        return time, _name(*feature) if time < self.heard else None
+        oldest = slots[self._times[slots].argmin()]
+        time = float(self._times[oldest])
+        return time, _name(*list(self._slots)[oldest]) if time < self.heard else None
 
     def value(self) -> Array:
         self._read_pending()
-        if not self._features:
+        if not self.names:
             self._choose(self._heard_of())
-        return np.array([self._values[feature][1] for feature in self._features])
+        return self._values[self._chosen]
 
     def _choose(self, features: list[tuple[str, str]]) -> None:
-        self._features = features
+        self._chosen, self._layouts = self._slots_of(features), {}
         self.names = tuple(_name(*feature) for feature in features)
+
+    def _slots_of(self, features: list[tuple[str, str]]) -> Array:
+        slots = np.array([self._slots.setdefault(feature, len(self._slots)) for feature in features], int)
+        if added := len(self._slots) - len(self._values):
+            self._values = np.append(self._values, np.full(added, np.nan))
+            self._times = np.append(self._times, np.full(added, -np.inf))
+        return slots
 
     def _heard_of(self) -> list[tuple[str, str]]:
         """ros2_control fills what a joint does not measure with NaN."""
-        joints = self.source.joints or list(dict.fromkeys(joint for _, joint in self._values))
-        measured = {feature for feature, (_, value) in self._values.items() if not math.isnan(value)}
+        joints = self.source.joints or list(dict.fromkeys(joint for _, joint in self._slots))
+        measured = {feature for feature, slot in self._slots.items() if not math.isnan(self._values[slot])}
         if not self.source.fields:
             # A wheel's position says only how far the robot has come.
-            measured -= {
-                ("position", joint) for field, joint in measured if field == "velocity" and "wheel" in joint.lower()
-            }
+            wheels = [joint for field, joint in measured if field == "velocity" and "wheel" in joint.lower()]
+            measured -= {("position", joint) for joint in wheels}
         fields = self.source.fields or JOINT_FIELDS
         measured |= {(fields[0], joint) for joint in {*self.source.joints} - {joint for _, joint in measured}}
         return [(field, joint) for field in fields for joint in joints if (field, joint) in measured]
 
     def _read_pending(self) -> None:
-        """From the newest, until every joint has its latest value."""
+        """Back to the newest message that has every joint."""
         pending, self._pending = self._pending, []
-        latest: dict[tuple[str, str], tuple[float, float]] = {}
+        updates = []
         for time, message in reversed(pending):
-            with self._blamed():
-                for field, joints, values in joint_values(self.kind.name, self.kind.decode(message)):
-                    for joint, value in zip(joints, values.tolist(), strict=True):
-                        latest.setdefault((field, joint), (time, value))
-            if self._features and all(map(latest.__contains__, self._features)):
+            try:
+                joints, fields = joint_values(self.kind.name, self.kind.decode(message))
+            except InputError as error:
+                raise self._blamed(error) from error
+            slots, complete = self._layout(joints, tuple(fields))
+            updates += [(time, slots, np.concatenate([*fields.values()]))] if fields else []
+            if complete:
                 break
-        self._values.update(latest)
+        for time, slots, values in reversed(updates):
+            self._values[slots], self._times[slots] = values, time
+
+    def _layout(self, joints: tuple[str, ...], fields: tuple[str, ...]) -> tuple[Array, bool]:
+        """The slots of a message's values, and whether all the chosen ones are among them."""
+        if (layout := self._layouts.get((joints, fields))) is None:
+            if len(self._layouts) > _MOST_LAYOUTS:
+                self._layouts.clear()
+            slots = self._slots_of([(field, joint) for field in fields for joint in joints])
+            complete = bool(self.names) and {*self._chosen.tolist()} <= {*slots.tolist()}
+            layout = self._layouts[joints, fields] = (slots, complete)
+        return layout
 
 
 def _name(field: str, joint: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import click
 import msgspec
 
+from offmap.errors import printable
 from offmap_models.commands import log_options, options
 
 
@@ -42,7 +43,7 @@ def inspect(logs: log_options.Logs, as_json: bool, device: str) -> None:
         click.echo(json.dumps({name: facts(subject) for name, (subject, facts, _) in parts.items() if subject}))
     else:
         paragraphs = [lines(subject) for subject, _, lines in parts.values() if subject]
-        click.echo("\n\n".join("\n".join(map(_inert, lines)) for lines in paragraphs))
+        click.echo("\n\n".join("\n".join(map(printable, lines)) for lines in paragraphs))
 
 
 def _survey(bags: tuple[Path, ...], as_json: bool) -> None:
@@ -51,7 +52,7 @@ def _survey(bags: tuple[Path, ...], as_json: bool) -> None:
     if len(bags) > 1:
         raise click.UsageError("name one bag to have a mapping proposed, or pass --mapping to read several")
     found = survey(bags[0])
-    click.echo(msgspec.json.encode({"bag": found}) if as_json else "\n".join(map(_inert, survey_lines(found))))
+    click.echo(msgspec.json.encode({"bag": found}) if as_json else "\n".join(map(printable, survey_lines(found))))
 
 
 def _names_a_model(path: Path, alone: bool) -> bool:
@@ -60,8 +61,3 @@ def _names_a_model(path: Path, alone: bool) -> bool:
     if path.exists():
         return (path / DESCRIPTION).is_file() or (str(path) in shipped_names() and not alone)
     return ":" in str(path) or not path.suffix
-
-
-def _inert(line: str) -> str:
-    """Names come from files, and must not steer the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)

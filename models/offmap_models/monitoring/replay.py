@@ -11,6 +11,7 @@ import numpy as np
 
 from offmap.protocol.finding import Finding
 from offmap.protocol.messages import Source
+from offmap.robots.alignment import silence_reason
 from offmap.spaces import Array, Steps
 from offmap_models.logs.episode import Episode
 from offmap_models.monitoring.detector import Detector, Explanation
@@ -22,7 +23,10 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Replay:
-    """One entry a row. Scoring carries on past a halt, as in shadow mode."""
+    """One entry a row. Scoring carries on past a halt, as in shadow mode.
+
+    A bag whose topic falls silent is halted at its last step, as the live node would be.
+    """
 
     episode: Episode
     detector: Detector
@@ -39,13 +43,17 @@ class Replay:
     @property
     def halt_step(self) -> int | None:
         halts = np.flatnonzero(self.fired | self.invalid)
-        return self.first_step + int(halts[0]) if len(halts) else None
+        if len(halts):
+            return self.first_step + int(halts[0])
+        return self.first_step + len(self.fired) - 1 if self.episode.silence else None
 
     @property
     def cause(self) -> str | None:
         if self.halt_step is None:
             return None
         row = self.halt_step - self.first_step
+        if not (self.fired[row] or self.invalid[row]):
+            return "unreachable"
         return "invalid" if self.invalid[row] or (self.mistimed is not None and self.mistimed[row]) else "novelty"
 
 
@@ -100,7 +108,8 @@ def replay_with(detector: Detector, episodes: Sequence[Episode], explain: bool =
 
     results = run_batched(step, map(track, count(1), episodes))
     for number, (episode, result) in enumerate(zip(episodes, results, strict=True), 1):
-        finding, reason = explained.pop(number, (None, None))
+        silence = episode.silence
+        finding, reason = explained.pop(number, (silence, silence and silence_reason(silence)))
         yield Replay(
             episode,
             detector,
