@@ -1,6 +1,6 @@
 """Noticing a log whose actions are off by one row.
 
-A warning on a correct log is worse than none on a wrong one, so each test asks for a wide margin.
+A finding can refuse a log, and a correct log must not be refused, so each test asks for a wide margin.
 """
 
 import math
@@ -27,10 +27,11 @@ _KL_MARGIN = 0.7
 
 
 class _Transitions(NamedTuple):
-    """For rows t: x_{t-1}, x_t - x_{t-1}, and the actions in rows t - 1, t and t + 1."""
+    """For rows t: x_{t-1}, x_t - x_{t-1}, and the actions in rows t - 2 to t + 1."""
 
     before: Array
     change: Array
+    earliest: Array
     earlier: Array
     logged: Array
     later: Array
@@ -43,7 +44,7 @@ def shift_by_regression(episodes: Sequence[Episode]) -> Timing | None:
     """From the vector keys, with no model: which row's action explains a row's change, by least squares."""
     if not (runs := _vector_runs(episodes)):
         return None
-    parts = [(x[1:-2], np.diff(x, axis=0)[1:-1], u[1:-2], u[2:-1], u[3:]) for x, u in runs]
+    parts = [(x[1:-2], np.diff(x, axis=0)[1:-1], np.r_[u[1:2], u[1:-3]], u[1:-2], u[2:-1], u[3:]) for x, u in runs]
     data = _Transitions(*map(np.concatenate, zip(*parts, strict=True)))
     half = len(data.change) // 2
     if half < data.before.shape[1] + 2 * data.logged.shape[1] + 5:
@@ -51,7 +52,9 @@ def shift_by_regression(episodes: Sequence[Episode]) -> Timing | None:
     # Both halves must agree, or one rare action beside one rare event would do.
     halves = data.take(slice(half)), data.take(slice(half, None))
     if (explained := np.all([_better(part, part.earlier) for part in halves], 0)).any():
-        return None if _acts_late(runs, data, explained) else "next"
+        # A logger is off by exactly one row. A servo that lags answers to older commands as well.
+        lags = _unexplained(data, data.earliest) < _CLEARLY * _unexplained(data, data.earlier)
+        return None if lags[explained].all() or _acts_late(runs, data, explained) else "next"
     if np.all([_better(part, part.later) for part in halves], 0).any() and not _is_feedback(data):
         return "previous"
     return None
@@ -123,8 +126,10 @@ def _acts_late(runs: list[tuple[Array, Array]], data: _Transitions, features: Ar
     if len(runs) < _FEWEST_EPISODES:
         return True
     slopes, unexplained = _fit(np.c_[data.before, data.earlier], data.change)
-    surprises = np.array([x[1] - x[0] - x[0] @ slopes[: x.shape[1]] for x, _ in runs])
-    return bool((surprises.var(0) <= _CLEARLY * unexplained)[features].all())
+    starts, moves = np.array([x[0] for x, _ in runs]), np.array([x[1] - x[0] for x, _ in runs])
+    # Until its first command arrives, a motor gives no torque, and a servo holds still.
+    surprise = np.minimum((moves - starts @ slopes[: starts.shape[1]]).var(0), moves.var(0))
+    return bool((surprise <= _CLEARLY * unexplained)[features].all())
 
 
 def _is_real(action: Array, taken: Array) -> bool:

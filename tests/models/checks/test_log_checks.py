@@ -2,14 +2,18 @@
 
 import io
 import json
+import shutil
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 
+from offmap.errors import InputError
 from offmap.protocol.episode_file import encode
+from offmap.spaces import Actions
 from offmap_models.checks.actions import shift_by_model, shift_by_regression
+from offmap_models.checks.log_checks import require_sound
 from offmap_models.checks.states import h_lag
 from offmap_models.common.json_lines import write_json_line
 from offmap_models.loading.open_model import open_model
@@ -17,6 +21,8 @@ from offmap_models.logs.episode import Column, Episode
 from offmap_models.logs.formats import find_episodes
 from offmap_models.monitoring import episode_batches
 from offmap_models.monitoring.replay import replay
+from offmap_models.training.spaces import infer_spaces
+from tests.models.logs.arm import arm, read, table, write
 from tests.toy import ToyEnv, record
 
 
@@ -90,12 +96,70 @@ def test_a_saturating_controller_is_not_called_shifted():
     assert shift_by_regression(logs) is None
 
 
-def test_the_flag_that_the_warning_names_mends_the_log(cli, toy, tmp_path):
-    for index, episode in enumerate(moved(find_episodes([toy.episodes])[:8], -1)):
-        np.savez(tmp_path / f"{index}.npz", **arrays_of(episode))
-    assert "pass --action-timing next" in cli("inspect", tmp_path).err
-    mended = cli("inspect", tmp_path, "--action-timing", "next")
-    assert (mended.status, mended.err) == (0, "")
+@pytest.mark.parametrize("lag", [1, 1.5, 2, 4])
+@pytest.mark.parametrize("suffix", [".csv", ".npz"])
+def test_a_servo_that_lags_is_not_refused(tmp_path, lag, suffix):
+    rows = np.arange(100)
+    for seed in range(6):
+        commands = np.sin(rows[:, None] * np.random.default_rng(seed).uniform(0.05, 0.3, 2) + seed)
+        felt = np.stack([np.interp(rows - lag, rows, each) for each in commands.T], 1)
+        states = [commands[0]]
+        for target in felt[:-1]:
+            states.append(0.5 * (states[-1] + target))
+        arrays = {"state": np.array(states), "action": np.r_[np.zeros((1, 2)), commands[:-1]]}
+        write(tmp_path / f"{seed}{suffix}", arrays if suffix == ".npz" else table(np.array(states), commands))
+    episodes = find_episodes([tmp_path])
+    require_sound(episodes, infer_spaces(episodes))
+
+
+@pytest.mark.parametrize(("name", "flags"), [("alfa/flights", ("cmd_*",)), ("g1", ())])
+def test_real_robots_are_not_refused_even_if_their_timing_is_unstated(shared_data, tmp_path, name, flags):
+    folder = shared_data / "robots" / name
+    for path in sorted(folder.rglob("*.parquet" if name == "g1" else "*.csv"))[:6]:
+        shutil.copy(path, tmp_path)
+    tables = read(tmp_path, action_columns=flags)
+    for episodes in (tables, [in_memory(**arrays_of(episode)) for episode in tables]):
+        assert not any(episode.timing_stated for episode in episodes)
+        require_sound(episodes, infer_spaces(episodes))
+
+
+def test_shifted_actions_stop_a_fit_until_the_timing_is_stated(cli, toy, tmp_path):
+    logs, out = tmp_path / "logs", tmp_path / "m"
+    logs.mkdir()
+    for index, episode in enumerate(moved(find_episodes([toy.episodes])[-24:], -1)):
+        np.savez(logs / f"{index}.npz", **arrays_of(episode))
+    for command in (["train"], ["calibrate", toy.model]):
+        refused = cli(*command, logs, "--out", out)
+        assert (refused.status, out.exists()) == (2, False)
+        assert "pass --action-timing next" in refused.err
+    looked = cli("inspect", logs)
+    assert looked.status == 0
+    assert "pass --action-timing next" in looked.err
+    assert not cli("inspect", logs, "--action-timing", "next").err
+    stated = cli("calibrate", toy.model, logs, "--out", out, "--action-timing", "previous", "--false-halt-rate", 0.2)
+    assert stated.status == 0
+    assert "Unless the actuator lags" in stated.err
+
+
+def test_a_table_of_previous_actions_is_refused_until_it_says_so(tmp_path):
+    states, actions = arm(200)
+    path = write(tmp_path / "log.csv", table(states, np.roll(actions, 1, 0)))
+    spaces = infer_spaces(read(path))
+    with pytest.raises(InputError, match="pass --action-timing previous"):
+        require_sound(read(path), spaces)
+    require_sound(read(path, action_timing="previous"), spaces)
+
+
+def test_dreamers_actions_need_the_environments_limits(cli, tmp_path):
+    states, actions = arm(50)
+    path = write(tmp_path / f"20260101T000000-{'a' * 32}-50.npz", {"state": states, "action": np.roll(actions, 1, 0)})
+    assert "--action-limits" in cli("train", path, "--out", tmp_path / "m").err
+    assert "-2..2, 0..1" in cli("inspect", path, "--action-limits", "-2:2,0:1").out
+    assert "write LOW:HIGH" in cli("inspect", path, "--action-limits", "2:1").err
+    episodes = read(path, action_limits=((-2, 2),))
+    require_sound(episodes, spaces := infer_spaces(episodes))
+    assert spaces.actions == Actions("continuous", (-2, -2), (2, 2))
+    np.testing.assert_allclose(next(episodes[0].steps(spaces))["action"][1:], 2 * actions[:-1], atol=1e-6)
 
 
 def test_a_pixel_model_notices_shifted_actions_and_is_fit_for_its_world(cli, tmp_path):

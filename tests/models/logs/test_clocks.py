@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from offmap.errors import InputError
 from offmap.protocol.episode_file import CLOCK
 from offmap.spaces import Actions, Key, Spaces
 from offmap_models.logs.summary import Gap, gap_lines, gaps
@@ -104,6 +105,22 @@ def test_commands_that_come_now_and_then_stay_in_force(tmp_path):
     (episode,) = read(messages(tmp_path / "log.csv", (ROWS / 50, READINGS), (sent / 50 + 0.003, {"action": sent})))
     np.testing.assert_array_equal(column(episode, "state"), STATES[1:])
     assert column(episode, "action").ravel().tolist() == [sent[sent < row].max() for row in ROWS[1:]]
+
+
+def test_messages_without_a_clock_go_by_their_order(tmp_path):
+    path = messages(tmp_path / "log.csv", (ROWS / 50, READINGS), (ROWS / 50 + 0.003, COMMANDS))
+    (episode,) = read(path, clock_column="none")
+    np.testing.assert_array_equal(column(episode, "state"), STATES)
+    np.testing.assert_array_equal(column(episode, "action")[1:], ACTIONS[:-1])
+
+
+def test_messages_that_make_no_steps_are_refused_with_the_cause(tmp_path):
+    path = messages(tmp_path / "log.csv", (ROWS / 50, READINGS), (ROWS / 50 + 0.003, COMMANDS), ([1.9], {"volts": [9]}))
+    with pytest.raises(InputError, match='before the first "volts"'):
+        read(path)
+    write(path, {"time": ROWS / 100, "topic": ["/arm/q", "/cmd/u"] * 50, "value": STATES[:, 0]})
+    with pytest.raises(InputError, match='take turns by "topic"'):
+        read(path, action_columns=("/cmd/*",))
 
 
 def test_a_sensor_that_dies_is_not_held(tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 
 import gymnasium as gym
 import numpy as np
@@ -11,8 +12,10 @@ from minari.dataset.minari_storage import MinariStorage
 
 from offmap.errors import InputError
 from offmap.spaces import Actions, Key, Spaces
-from offmap_models.checks.log_checks import warn_about
+from offmap_models.checks.log_checks import require_sound, warn_about
 from offmap_models.logs.formats import find_episodes
+from offmap_models.logs.options import ReadOptions
+from offmap_models.training.spaces import infer_spaces
 
 CARTPOLE = Spaces({"state": Key("vector", (4,))}, Actions("discrete", (0,), (1,)))
 
@@ -93,6 +96,22 @@ def test_minari_datasets(tmp_path, caplog, data_format, jpeg):
     assert not caplog.text
     warn_about(episodes)
     assert ("JPEG" in caplog.text) == jpeg
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+@pytest.mark.parametrize("jpeg", [False, True])
+def test_jpeg_frames_stop_a_fit_whether_or_not_the_dataset_declares_them(tmp_path, data_format, jpeg):
+    write_minari(tmp_path, data_format, jpeg)
+    metadata = json.loads((tmp_path / "data/metadata.json").read_text())
+    del metadata["jpeg_encoding"]
+    (tmp_path / "data/metadata.json").write_text(json.dumps(metadata))
+    episodes = find_episodes([tmp_path])
+    spaces = infer_spaces(episodes)
+    assert next(episodes[0].steps(spaces))["observation"]["head.camera"].shape[1:] == (32, 32, 3)
+    with pytest.raises(InputError, match="JPEG") if jpeg else nullcontext():
+        require_sound(episodes, spaces)
+    require_sound(episodes, CARTPOLE)
+    require_sound(find_episodes([tmp_path], ReadOptions(lossy_images=True)), spaces)
 
 
 def test_a_minari_dataset_cannot_name_code_to_run(tmp_path):

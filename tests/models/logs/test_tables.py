@@ -60,6 +60,13 @@ SAVED_AS = {
     "mixed line ends": CLEAN.replace("\n", "\r\n", 3),
     "blank rows": "\n" + CLEAN.replace("\n", "\n\n  \n"),
     "title": "Actions of arm 3\n" + CLEAN,
+    "a title with commas": "Run 3, Monday, arm\n\n" + GERMAN,
+    "Excel's separator line": "sep=;\n" + GERMAN,
+    "Stable-Baselines3's comment": '#{"t_start": 1.5, "env_id": "Arm-v0"}\n' + CLEAN,
+    "units": CLEAN.replace("\n", "\n-,-,m,m/s,N,1\n", 1),
+    "units and types": GERMAN.replace("\n", "\n;;[m];[m/s];;\nint;int;float;float;int;int\n", 1),
+    "bars": CLEAN.replace(",", "|"),
+    "old Macs' line ends": CLEAN.replace("\n", "\r"),
     "spaces": CLEAN.replace(",", " , "),
     "NumPy's header": "# " + CLEAN,
     "pandas' index": f",{HEADER}\n" + "".join(f"{index},{line}\n" for index, line in enumerate(LINES)),
@@ -101,6 +108,10 @@ def test_a_table_as_people_save_it_gives_the_clean_result(tmp_path, variant):
         (rearranged(0, 2, 3, 4) + "0,1,1,1", "data row 6, an episode comes back"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         (HEADER, "no rows"),
+        ("", "it is empty"),
+        ("\ufeff\r\n", "it is empty"),
+        ("episode,state,,action\n,x,speed,\n0,1,2,1\n0,2,3,1\n", "header takes two lines"),
+        ('episode,x,speed,action\n0,"1,200",1,1\n0,"1,300",2,1\n', "no thousands separators"),
     ],
 )
 def test_an_ambiguous_or_broken_table_is_refused_with_the_cause(tmp_path, content, message):
@@ -130,8 +141,10 @@ def test_typed_tables_may_hold_lists_and_objects(tmp_path, name, reshape):
         read(tmp_path)
 
 
-def test_arrays_that_were_printed_into_cells(tmp_path):
-    lines = [f'{row["episode"]},"{np.array([row["x"], row["speed"]])}",{row["action"]}' for row in RECORDS]
+@pytest.mark.parametrize("printed", [str, repr, lambda a: tuple(a.tolist()), list, lambda a: f"tensor({a.tolist()})"])
+def test_arrays_that_were_printed_into_cells(tmp_path, printed):
+    cells = [(row["episode"], printed(np.array([row["x"], row["speed"]], "f4")), row["action"]) for row in RECORDS]
+    lines = [f'{episode},"{state}",tensor({action})' for episode, state, action in cells]
     assert read(saved(tmp_path, "\n".join(["episode,state,action", *lines]))) == EXPECTED
 
 

@@ -79,7 +79,9 @@ def _restarts(
     elif row_name:
         place = places[~clean][0]
         went = f'"{clock.name}" goes from {values[place - 1]:.12g} to {values[place]:.12g} within an episode'
-        raise InputError(f"in {row_name(order[known[place]])}, {went}: {_REMEDY}")
+        raise InputError(
+            f"in {row_name(order[known[place]])}, {went}: {_REMEDY}; if it is no clock, see --clock-column"
+        )
     return restarts
 
 

@@ -59,8 +59,9 @@ def timeline(clocks: list[Clock], division: Division, moved: Array, spaces: Spac
         return Timeline((time.values + np.cumsum(lost) * time.period) * unit, rate_of(time.intervals * unit))
     if counter and rate:
         return Timeline(counter.values / counter.period / rate, rate)
-    # Cutting an episode takes a clock that can be believed: a count, or seconds with few stray intervals.
-    best = counter or (time if time and time.share_within(0.5 if unit else 0.01) >= _STEADY_SHARE else None)
+    # Cutting an episode takes a clock that can be believed: a count, or a time with few stray intervals.
+    steady = time and (unit or time.period >= 1) and time.share_within(0.5) >= _STEADY_SHARE
+    best = counter or (time if steady else None)
     return Timeline(missing=best.missing if best else None)
 
 
@@ -97,7 +98,7 @@ def _unit(time: _Paced, rate: float | None) -> float | None:
     if not unit and rate:
         unit = min((1.0, 1e-3, 1e-6, 1e-9), key=lambda unit: abs(np.log(time.period * unit * rate)))
         # Whole numbers that fit the rate in no unit are a count of steps.
-        if time.period >= 1 and not 0.2 < time.period * unit * rate < 5:
+        if 1 <= time.period <= 1000 and not 0.2 < time.period * unit * rate < 5:
             unit = 1 / (time.period * rate)
     if not unit and not 0.9 < time.period <= 1000:
         unit = 1.0 if time.period < 1 else 1e-6 if time.period < 1e6 else 1e-9

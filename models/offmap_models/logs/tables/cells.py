@@ -21,6 +21,7 @@ _NUMERAL = re.compile(
     r"[\W_]*\d+([\s.,'\u2019]\d{2,3}(?=\W))*([\s.,'\u2019]\d*)?(e[+-]?\d+)?\D{0,6}|\s*(true|false|[+-]?inf)\s*", re.I
 )
 _DOTTED_DATE = re.compile(r"\s*\d\d?\.\d\d?\.\d\d(\d\d)?\s*")
+_PRINTED_NUMBER = re.compile(r"(?:tensor|array|np\.\w+)\(([^,\[\]()]+)(?:,\s*\w+=[^()]*)?\)")
 _PRINTED_ARRAY = re.compile(r"(?:array\('\w',\s*|array\(|tensor\()?(\[.*\]|\(.*,.*\))(?:,\s*\w+=[^()]*)?\)?", re.S)
 
 
@@ -73,7 +74,8 @@ def _kind(cell: Any) -> Kind:
     if isinstance(cell, str):
         if cell.lstrip().startswith("[") and _NUMERAL.match(cell):
             return Kind.LIST
-        return Kind.NUMBER if _NUMERAL.fullmatch(cell) and not _DOTTED_DATE.fullmatch(cell) else Kind.TEXT
+        numeral = _PRINTED_NUMBER.fullmatch(cell) or (_NUMERAL.fullmatch(cell) and not _DOTTED_DATE.fullmatch(cell))
+        return Kind.NUMBER if numeral else Kind.TEXT
     return Kind.NUMBER if isinstance(cell, Number) else Kind.TEXT
 
 
@@ -114,6 +116,8 @@ def _parse(cell: Any, name: str, row: int, comma: bool) -> Array:
 
 
 def _from_text(text: str, comma: bool) -> float | list[float]:
+    if wrapped := _PRINTED_NUMBER.fullmatch(text):
+        text = wrapped[1]
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     # An accountant's (1,5) is no list.

@@ -99,7 +99,8 @@ class Chooser:
             known = expected.action_names if array == "action" else expected.keys.get(array)
             flag = options.action_columns if array == "action" else options.observation_columns
             ordered = len(columns) < 2 or flag or column_numbers(columns) or self._names.all_of(known) == columns
-            if expected.keys and not ordered:
+            # No model has names for the values of lists.
+            if expected.keys and not ordered and all(self._kinds[name] != Kind.LIST for name in columns):
                 raise InputError(
                     f"the model does not know its {part} columns by these names ({', '.join(columns):.200}), "
                     f"so their order could be wrong: list them in the model's order with --{part}-columns"

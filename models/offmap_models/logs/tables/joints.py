@@ -39,15 +39,6 @@ class JointOrder:
         self.aliases: dict[str, str] = {}
         self.features: dict[str, tuple[str, ...]] = {}
         for group in self._groups:
-            if group.is_list:
-                wanted = next(filter(None, map(expected.get, group.families)), ())
-                order = [
-                    feature.removeprefix(f"{stem}.")
-                    for stem in group.families
-                    for feature in wanted
-                    if feature.startswith(f"{stem}.")
-                ]
-                group.joints = order if {*order} == {*group.joints} else group.joints
             for stem, columns in group.families.items():
                 renamed = tuple(f"{stem}.{joint}" for joint in group.joints)
                 if group.is_list:

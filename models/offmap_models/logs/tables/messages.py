@@ -13,6 +13,7 @@ from offmap.spaces import Array
 from offmap_models.logs.flat.boundaries import Division
 from offmap_models.logs.options import Timing
 from offmap_models.logs.tables.scan import Values
+from offmap_models.logs.tables.table import Table
 
 _MOST_COMPLETE = 0.6
 _FASTER = 1.5
@@ -27,8 +28,9 @@ class Aligned(NamedTuple):
     timing: Timing
 
 
-def are_messages(values: Values, places: Array) -> bool:
+def are_messages(table: Table) -> bool:
     """Whether rows are rarely complete because columns keep coming and going. A sensor that died goes only once."""
+    values, places = table.values, np.r_[table.observations, table.actions]
     rarer = np.minimum(values.filled[places], values.rows - values.filled[places])
     if not rarer.any():
         return False
@@ -39,29 +41,32 @@ def are_messages(values: Values, places: Array) -> bool:
     return bool(complete < _MOST_COMPLETE * values.rows and ((returns > 1) & (returns >= rarer / 4)).any())
 
 
-def align(values: Values, division: Division, times: Array, observations: Array, actions: Array) -> Aligned:
+def align(table: Table, division: Division, times: Array) -> Aligned:
     """A step is taken at each command, unless commands are irregular or come faster than any observation."""
-    command, reading = (places[values.filled[places].argmax()] for places in (actions, observations))
+    values, needed = table.values, np.r_[table.observations, table.actions]
+    command, reading = (places[values.filled[places].argmax()] for places in (table.actions, table.observations))
     commanded = _filled(values, command)
     intervals = np.diff(times[division.order[commanded[division.order]]])
     intervals = intervals[intervals > 0]
     regular = len(intervals) > 1 and np.mean(abs(intervals / np.median(intervals) - 1) < 0.5) >= 0.8
     by_commands = regular and values.filled[command] < _FASTER * values.filled[reading]
     due = commanded if by_commands else _filled(values, reading)
-    steps, origins, starts = Values(len(values.filled)), [], []
+    steps, origins, starts, awaited = Values(len(values.filled)), [], [], np.zeros(len(needed), int)
     for rows in np.split(division.order, np.flatnonzero(division.starts)[1:]):
         starts.append(steps.rows)
-        for taken, piece in _held(values, rows, _with_ties(due[rows], times[rows]), np.r_[observations, actions]):
-            steps.add(piece)
-            origins.append(taken)
-    if not steps.rows:
-        raise InputError("its rows are single messages, and no episode has had one of every column by its last step")
+        for taken, piece in _held(values, rows, _with_ties(due[rows], times[rows])):
+            # An episode begins once every column has had a value.
+            missing = np.isnan(piece[:, needed])
+            awaited += missing.sum(0)
+            steps.add(piece[~missing.any(1)])
+            origins.append(taken[~missing.any(1)])
+    if awaited.max() > steps.rows:
+        late = table.column_at(needed[awaited.argmax()])
+        raise InputError(f'its rows are single messages, and most steps come before the first "{late}": leave it out')
     order = np.arange(steps.rows)
     # A reading that shares its stamp with a command was there for that command to be chosen.
-    together = np.isin(times[due], times[commanded]).mean() > 0.5
-    return Aligned(
-        steps, Division(order, np.isin(order, starts)), np.concatenate(origins), "next" if together else "previous"
-    )
+    timing: Timing = "next" if np.isin(times[due], times[commanded]).mean() > 0.5 else "previous"
+    return Aligned(steps, Division(order, np.isin(order, starts)), np.concatenate(origins), timing)
 
 
 def _filled(values: Values, place: int) -> Array:
@@ -76,13 +81,13 @@ def _with_ties(due: Array, times: Array) -> Array:
     return np.isin(np.arange(len(due)), last_of_stamp[np.searchsorted(last_of_stamp, np.flatnonzero(due))])
 
 
-def _held(values: Values, rows: Array, due: Array, needed: Array) -> Iterator[tuple[Array, Array]]:
-    """One episode's steps, in pieces: their rows, and the latest values. They begin once all `needed` have come."""
+def _held(values: Values, rows: Array, due: Array) -> Iterator[tuple[Array, Array]]:
+    """One episode's steps, in pieces: their rows, and the latest values."""
     latest, start = np.full((1, len(values.filled)), np.nan, np.float32), 0
     for some, fresh in values.pieces(rows, np.arange(len(values.filled))):
         piece = np.concatenate([latest, fresh])
         sources = np.maximum.accumulate(np.where(np.isnan(piece), 0, np.arange(len(piece))[:, None]))
         piece = np.take_along_axis(piece, sources, 0)[1:]
-        taken = due[start : start + len(some)] & ~np.isnan(piece[:, needed]).any(1)
+        taken = due[start : start + len(some)]
         yield some[taken], piece[taken]
         latest, start = piece[-1:], start + len(some)

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from offmap.errors import InputError
 from offmap.protocol.episode_file import is_observation
 from offmap.spaces import Array
 from offmap_models.logs.episode import Column, Episode, Rows, blamed
@@ -24,7 +23,7 @@ from offmap_models.logs.tables.files import is_table
 from offmap_models.logs.tables.messages import align, are_messages
 from offmap_models.logs.tables.queries import connect
 from offmap_models.logs.tables.scan import Values
-from offmap_models.logs.tables.table import Table, parse_table
+from offmap_models.logs.tables.table import Table, parse_table, taking_turns
 from offmap_models.logs.temp_arrays import TempArrays, Ticket
 
 
@@ -46,22 +45,17 @@ FORMAT = LogFormat(".csv, .tsv, .parquet or .jsonl tables", "formats", is_table,
 
 def _episodes(path: Path, table: Table, options: ReadOptions, store: TempArrays) -> list[Episode]:
     values, markers, timing = table.values, table.markers, options.action_timing
-    actions = table.places["action"]
-    observations = np.concatenate([places for name, places in table.places.items() if is_observation(name)])
-    time = next((clock for clock in markers.clocks if not clock.counts), None)
     origins, moved = np.arange(values.rows), np.empty(0, int)
-    if time and are_messages(values, np.r_[observations, actions]):
+    if are_messages(table):
+        clocks = [clock for clock in markers.clocks if not clock.counts][:1]
         division = divide(markers, table.row_name, messages=True)
-        values, division, origins, usual = align(values, division, time.values, observations, actions)
-        clocks, timing = [time._replace(values=time.values[origins])], timing or usual
+        values, division, origins, usual = align(table, division, clocks[0].values if clocks else origins)
+        clocks, timing = [clock._replace(values=clock.values[origins]) for clock in clocks], timing or usual
     elif table.subject:
-        remedy = f'give each "{table.subject}" columns of its own'
-        raise InputError(f'its rows take turns by "{table.subject}", so a row is no whole step: {remedy}')
+        raise taking_turns(table.subject)
     else:
-        clocks, division = markers.clocks, divide(markers, table.row_name)
-        division, moved = at_resets(
-            division, markers, lambda rows: (values.take(rows, observations), values.take(rows, actions))
-        )
+        clocks = markers.clocks
+        division, moved = at_resets(divide(markers, table.row_name), markers, table.take)
     found = stretches(division, clocks, moved, options.spaces)
     labels = _labels([table.ids(origins[stretch.rows[len(stretch.rows) // 2]]) for stretch in found])
     episodes = [

@@ -74,6 +74,9 @@ class NumberScan:
         empty = (name for name, place in self._places.items() if not self.values.filled[place].any())
         return self._kinds | dict.fromkeys(empty, Kind.EMPTY) | dict.fromkeys(self._notes, Kind.TEXT)
 
+    def column_at(self, place: int) -> str:
+        return next(name for name, places in self._places.items() if place < places.stop)
+
     def places(self, columns: Iterable[str]) -> Array:
         """Where in a row the columns' values are."""
         return np.concatenate([np.arange(self._places[name].start, self._places[name].stop) for name in columns])

@@ -1,6 +1,5 @@
 """A table file, parsed once: its observations and actions, and what marks its episodes."""
 
-import math
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from offmap.errors import InputError
+from offmap.protocol.episode_file import is_observation
 from offmap.spaces import Array
 from offmap_models.logs.flat.bookkeeping import Role, may_be_bookkeeping, role_by_values, roles_by_name, words
 from offmap_models.logs.flat.markers import Markers
@@ -27,6 +27,7 @@ from offmap_models.logs.tables.scan import MarkerScan, NumberScan, Values
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
+_LABEL = re.compile(r"[^\d\[-].*|\d+")
 _SUBJECT = re.compile(r"(.*/)?((joint|motor|sensor|signal|topic|variable|channel)(_name|_id|_index)?|name)")
 
 
@@ -46,6 +47,18 @@ class Table:
     subject: str | None
     ids: Callable[[int], tuple[str, ...]]
     row_name: Callable[[int], str]
+    column_at: Callable[[int], str]
+
+    @property
+    def observations(self) -> Array:
+        return np.concatenate([places for name, places in self.places.items() if is_observation(name)])
+
+    @property
+    def actions(self) -> Array:
+        return self.places["action"]
+
+    def take(self, rows: Array) -> tuple[Array, Array]:
+        return self.values.take(rows, self.observations), self.values.take(rows, self.actions)
 
 
 def parse_table(connection: "DuckDBPyConnection", path: Path, options: ReadOptions, expected: Expected) -> Table:
@@ -58,7 +71,9 @@ def parse_table(connection: "DuckDBPyConnection", path: Path, options: ReadOptio
     names = Names(sample.cells, joints.aliases)
     names.require_distinct()
     kinds = {name: kind_of(cells) for name, cells in sample.cells.items()}
-    roles = _roles(sample, kinds)
+    roles, subject = _roles(sample, kinds), _subject(sample, options)
+    if subject and not has_actions(names.all, options, expected):
+        raise taking_turns(subject)
     # A column that is empty so far may be filled further down, so the parts are chosen again at the end.
     hoped = {name: Kind.NUMBER if kind == Kind.EMPTY else kind for name, kind in kinds.items()}
     candidates = Chooser(names, hoped, roles, options, expected).parts()
@@ -70,31 +85,33 @@ def parse_table(connection: "DuckDBPyConnection", path: Path, options: ReadOptio
     parts = chooser.parts()
     chooser.require_known_order(parts)
     places = {array: scan.places(columns) for array, columns in parts.arrays.items()}
-    lists = {
-        array: columns[0] for array, columns in parts.arrays.items() if len(columns) == 1 and scan.shapes[columns[0]]
-    }
-    shapes = {array: scan.shapes[lists[array]] if array in lists else (len(places[array]),) for array in places}
-    features = {
-        array: tuple(columns) for array, columns in parts.arrays.items() if not any(map(scan.shapes.get, columns))
-    }
-    features |= {array: joints.features[column] for array, column in lists.items() if column in joints.features}
-    # The flags may have put other columns in the model's places.
-    features |= {
-        array: same
-        for array in features.keys() - lists
-        if len(same := known.get(array) or ()) == math.prod(shapes[array])
-    }
+    shapes = {array: scan.shapes[columns[0]] for array, columns in parts.arrays.items() if len(columns) == 1}
     return Table(
         values=scan.values,
         places=places,
-        record=np.dtype([(array, "<f4", shape) for array, shape in shapes.items()]),
-        names=features,
+        record=np.dtype([(array, "<f4", shapes.get(array) or (len(places[array]),)) for array in places]),
+        names=_feature_names(parts, scan, joints, known),
         left_out=parts.left_out | dict.fromkeys(joints.name_columns, "names the joints"),
         markers=marks.markers(connection),
-        subject=_subject(sample, parts),
+        subject=subject if subject in parts.left_out else None,
         ids=marks.ids,
         row_name=marks.row_name,
+        column_at=scan.column_at,
     )
+
+
+def _feature_names(
+    parts: Parts, scan: NumberScan, joints: JointOrder, known: Mapping[str, tuple[str, ...] | None]
+) -> dict[str, tuple[str, ...]]:
+    names = {}
+    for array, columns in parts.arrays.items():
+        if not any(map(scan.shapes.get, columns)):
+            # A flag may have put other columns in the places of the model's.
+            models = known.get(array) or ()
+            names[array] = models if len(models) == len(columns) else tuple(columns)
+        elif len(columns) == 1 and columns[0] in joints.features:
+            names[array] = joints.features[columns[0]]
+    return names
 
 
 def _roles(sample: Batch, kinds: Mapping[str, Kind]) -> dict[str, Role]:
@@ -108,13 +125,18 @@ def _roles(sample: Batch, kinds: Mapping[str, Kind]) -> dict[str, Role]:
     return roles
 
 
-def _subject(sample: Batch, parts: Parts) -> str | None:
-    """A column of few values that come round again and again, as in a table with one row for each joint."""
+def _subject(sample: Batch, options: ReadOptions) -> str | None:
+    """A column of a few names that come round again and again, as in a table with one row for each joint."""
+    ids = {*chain(*Names(sample.cells).flagged(options.episode_columns).values())}
     for name, cells in sample.cells.items():
-        if parts.roles.get(name) != Role.EPISODE and _SUBJECT.fullmatch(words(name)):
+        if name not in ids and _SUBJECT.fullmatch(words(name)):
             texts = list(map(str, cells))
             changes = sum(a != b for a, b in pairwise(texts))
-            whole = all(re.fullmatch(r"\D.*|\d+", text) and not text.startswith(("-", "[")) for text in texts)
-            if whole and name in parts.left_out and changes > len(texts) / 2 >= len(set(texts)):
+            if all(map(_LABEL.fullmatch, texts)) and changes > len(texts) / 2 >= len(set(texts)):
                 return name
     return None
+
+
+def taking_turns(subject: str) -> InputError:
+    remedy = f'give each "{subject}" columns of its own'
+    return InputError(f'its rows take turns by "{subject}", so a row is no whole step: {remedy}')
