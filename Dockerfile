@@ -20,6 +20,7 @@ ENV PATH=/opt/offmap/bin:$PATH \
     OFFMAP_HOST=0.0.0.0 \
     OFFMAP_PORT=8470 \
     OFFMAP_STORE=/data/halts.db \
+    XDG_STATE_HOME=/data/state \
     OFFMAP_CACHE=/cache
 USER 10001
 WORKDIR /data

@@ -2,6 +2,15 @@
 # The default secrets are public, so every port is published on loopback only. Set your own in .env.
 name: offmap
 
+# Once the service has a real host name, nothing starts with a default secret, or with nobody to notify.
+x-needed-with-real-hosts:
+  - ${OFFMAP_ALLOW_HOSTS:+${OFFMAP_AGENT_TOKEN:?set it in .env}}
+  - ${OFFMAP_ALLOW_HOSTS:+${OFFMAP_OPERATOR_TOKEN:?set it in .env}}
+  - ${OFFMAP_ALLOW_HOSTS:+${OFFMAP_METRICS_TOKEN:?set it in .env}}
+  - ${OFFMAP_ALLOW_HOSTS:+${REDIS_PASSWORD:?set it in .env}}
+  - ${OFFMAP_ALLOW_HOSTS:+${GRAFANA_PASSWORD:?set it in .env}}
+  - ${OFFMAP_ALLOW_HOSTS:+${OFFMAP_ALERT_WEBHOOK:?set it in .env}}
+
 x-replica: &replica
   build: .
   command: [serve, "${OFFMAP_MODEL:-doorkey}"]
@@ -9,6 +18,7 @@ x-replica: &replica
     OFFMAP_STORE: redis://:${REDIS_PASSWORD:-demo-redis}@redis:6379/0
     OFFMAP_AGENT_TOKEN: ${OFFMAP_AGENT_TOKEN:-demo-agent}
     OFFMAP_OPERATOR_TOKEN: ${OFFMAP_OPERATOR_TOKEN:-demo-operator}
+    OFFMAP_METRICS_TOKEN: ${OFFMAP_METRICS_TOKEN:-demo-metrics}
     OFFMAP_ALLOW_HOSTS: haproxy,replica-1,replica-2,${OFFMAP_ALLOW_HOSTS:-}
   volumes: ["${OFFMAP_MODELS:-./models/offmap_models/pretrained}:/models:ro"]
   depends_on: [redis]
@@ -34,20 +44,28 @@ services:
 
   redis:
     image: redis:7.4-alpine
-    command: [redis-server, /etc/redis.conf, --requirepass, "${REDIS_PASSWORD:-demo-redis}"]
-    volumes: ["./deploy/redis.conf:/etc/redis.conf:ro", "redis:/data"]
+    entrypoint: [sh, /config/redis.sh, docker-entrypoint.sh, redis-server]
+    environment:
+      REDIS_PASSWORD: ${REDIS_PASSWORD:-demo-redis}
+    volumes: ["./deploy/redis.sh:/config/redis.sh:ro", "./deploy/redis.conf:/config/redis.conf:ro", "redis:/data"]
     restart: unless-stopped
 
   prometheus:
     image: prom/prometheus:v3.5.0
     volumes: ["./deploy/prometheus:/etc/prometheus:ro", "prometheus:/prometheus"]
+    configs: [{source: metrics-token, target: /run/offmap-metrics-token}]
     ports: ["127.0.0.1:9090:9090"]
     restart: unless-stopped
 
   alertmanager:
     image: prom/alertmanager:v0.28.1
-    command: [--config.file=/etc/alertmanager.yml, --storage.path=/alertmanager, --cluster.listen-address=]
-    volumes: ["./deploy/alertmanager.yml:/etc/alertmanager.yml:ro", "alertmanager:/alertmanager"]
+    entrypoint: [sh, /config/alertmanager.sh, alertmanager, --storage.path=/alertmanager, --cluster.listen-address=]
+    environment:
+      OFFMAP_ALERT_WEBHOOK: ${OFFMAP_ALERT_WEBHOOK:-http://127.0.0.1:5001}
+    volumes:
+      - ./deploy/alertmanager.sh:/config/alertmanager.sh:ro
+      - ./deploy/alertmanager.yml:/config/alertmanager.yml:ro
+      - alertmanager:/alertmanager
     ports: ["127.0.0.1:9093:9093"]
     restart: unless-stopped
 
@@ -73,6 +91,10 @@ services:
     healthcheck: {disable: true}
     init: true
     depends_on: [haproxy]
+
+configs:
+  metrics-token:
+    content: ${OFFMAP_METRICS_TOKEN:-demo-metrics}
 
 volumes:
   redis:

@@ -13,7 +13,9 @@ inhibit_rules:
   - source_matchers: [alertname="OffmapServiceDown"]
     target_matchers: [alertname="OffmapReplicaDown"]
 
-# These notify nobody until you add, say, pagerduty_configs or slack_configs.
+# alertmanager.sh fills in the address. Add pagerduty_configs, slack_configs or the like as you need them.
 receivers:
   - name: pager
+    webhook_configs: [{url: "http://your-webhook.invalid"}]
   - name: tickets
+    webhook_configs: [{url: "http://your-webhook.invalid"}]

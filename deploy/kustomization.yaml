@@ -8,6 +8,6 @@ resources:
   - kubernetes/redis.yaml
 configMapGenerator:
   - {name: haproxy, files: [haproxy.cfg]}
-  - {name: redis, files: [redis.conf]}
+  - {name: redis, files: [redis.conf, redis.sh]}
 images:
   - {name: offmap, newName: offmap, newTag: 0.1.0}

@@ -12,6 +12,7 @@ import socket
 import subprocess
 import sys
 import time
+import uuid
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -100,6 +101,7 @@ class Redis(Process):
     def __init__(self, folder, port=None, persistent=True):
         super().__init__(folder, port)
         self.persistent = persistent
+        self.demoted = None
         self.url = f"redis://127.0.0.1:{self.port}/0"
 
     def command(self):
@@ -111,6 +113,29 @@ class Redis(Process):
             connection.sendall(b"PING\r\n")
             return connection.recv(64).startswith(b"+PONG")
         return False
+
+    def fail_over(self):
+        """A replica is promoted and takes over the address. Open connections stay with the demoted server."""
+        if self.demoted:
+            self.demoted.kill()
+        new = type(self)(self.folder.with_name(f"redis-{uuid.uuid4().hex[:8]}"), persistent=self.persistent).start()
+        self.call("CONFIG", "SET", "repl-diskless-sync-delay", 0)
+        new.call("REPLICAOF", "127.0.0.1", self.port)
+        wait_for(lambda: new.call("INFO")["master_link_status"] == "up")
+        old = Redis(self.folder)
+        self.call("CONFIG", "SET", "port", old.port)
+        old.call("CLIENT", "PAUSE", 60_000, "WRITE")
+        wait_for(lambda: new.call("INFO")["slave_repl_offset"] >= old.call("INFO")["master_repl_offset"])
+        old.call("REPLICAOF", "127.0.0.1", self.port)
+        old.call("CLIENT", "UNPAUSE")
+        new.call("REPLICAOF", "NO", "ONE")
+        new.call("CONFIG", "SET", "port", self.port)
+        old.process, self.process, self.folder, self.demoted = self.process, new.process, new.folder, old
+
+    def kill(self):
+        super().kill()
+        if self.demoted:
+            self.demoted.kill()
 
     def call(self, *command):
         import redis
@@ -150,6 +175,13 @@ class Service(Process):
     def halt(self, agent, reason="a test"):
         body = {"agent": agent, "by": "tester", "reason": reason}
         return self.http.post("/v1/halts", json=body).raise_for_status().json()
+
+    def delete_store(self, truncate=False):
+        store = Path(self.arguments[-1])
+        for file in [] if truncate else store.parent.glob(f"{store.name}*"):
+            file.unlink(missing_ok=True)
+        if truncate:
+            os.truncate(store, 0)
 
     def agent(self, name):
         return next((agent for agent in self.get("/v1/agents") if agent["id"] == name), None)

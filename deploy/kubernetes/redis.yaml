@@ -15,7 +15,7 @@ spec:
       containers:
         - name: redis
           image: redis:7.4-alpine
-          args: [redis-server, /config/redis.conf, --requirepass, "$(REDIS_PASSWORD)"]
+          command: [sh, /config/redis.sh, redis-server]
           env:
             - name: REDIS_PASSWORD
               valueFrom:

@@ -1,10 +1,12 @@
-# A StatefulSet only for its stable names, which HAProxy hashes agents onto. Replicas keep nothing on disk.
+# A StatefulSet only for its stable names, which HAProxy hashes agents onto.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata: {name: replica}
 spec:
   serviceName: replicas
   replicas: 2
+  # In order, a replica that is unready for want of the store would keep the other from being started again.
+  podManagementPolicy: Parallel
   # Time for HAProxy to resolve a restarted replica before the next one drains.
   minReadySeconds: 40
   selector:
@@ -12,7 +14,6 @@ spec:
   template:
     metadata:
       labels: {app: replica}
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "8470"}
     spec:
       # The service named offmap would otherwise set OFFMAP_PORT to a URL.
       enableServiceLinks: false
@@ -52,6 +53,8 @@ spec:
           volumeMounts:
             - {name: cache, mountPath: /cache}
             - {name: tmp, mountPath: /tmp}
+            # The replica's own copy of the active halts.
+            - {name: state, mountPath: /data}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -59,6 +62,7 @@ spec:
       volumes:
         - {name: cache, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
+        - {name: state, emptyDir: {}}
 ---
 apiVersion: v1
 kind: Service

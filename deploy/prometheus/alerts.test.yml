@@ -13,7 +13,7 @@ tests:
       - {series: 'offmap_agents{status="ok", instance="a"}', values: 200x15}
       - {series: 'offmap_agents{status="silent", instance="a"}', values: 0x15}
       - {series: 'offmap_store_up{instance="a"}', values: 1x15}
-      - {series: 'offmap_lost_agents_total{instance="a"}', values: 3 3 _ 0x12}
+      - {series: 'offmap_agents_lost{instance="a"}', values: 0 0 _ 0x12}
       - {series: 'offmap_unscored_steps_total{reason="overload", instance="a"}', values: 7 7 _ 0x12}
       - {series: 'offmap_model_info{model="arm", rule="cusum", instance="a"}', values: 1x15}
       - {series: 'offmap_batch_seconds_bucket{le="0.01", instance="a"}', values: 0+100x15}
@@ -63,7 +63,7 @@ tests:
       - {series: 'offmap_agents{status="silent", instance="a"}', values: 9x30}
       - {series: 'offmap_store_up{instance="a"}', values: 0x30}
       - {series: 'offmap_store_up{instance="c"}', values: 0x30}
-      - {series: 'offmap_lost_agents_total{instance="a"}', values: 0x20 1x9}
+      - {series: 'offmap_agents_lost{instance="a"}', values: 0x20 1x9}
       - {series: 'offmap_unscored_steps_total{reason="overload", instance="a"}', values: 0+5x30}
       - {series: 'offmap_model_info{model="arm", rule="none", instance="a"}', values: 1x30}
       - {series: 'offmap_batch_seconds_bucket{le="0.25", instance="a"}', values: 0+90x30}
@@ -80,6 +80,20 @@ tests:
           - {labels: '{alertname="OffmapReplicaDown"}', value: 1}
           - {labels: '{alertname="OffmapScoringSlow"}', value: 1}
           - {labels: '{alertname="OffmapModelUncalibrated"}', value: 1}
+
+  - name: a trial in shadow mode that has been forgotten, and a replica that cannot load a swap, are tickets
+    interval: 1m
+    input_series:
+      - {series: 'up{job="offmap", instance="a"}', values: 1x70}
+      - {series: 'offmap_agents_own_shadow{instance="a"}', values: 2x70}
+      - {series: 'offmap_ready{instance="a"}', values: 0x70}
+      - {series: 'offmap_store_up{instance="a"}', values: 1x70}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 65m
+        exp_samples:
+          - {labels: '{alertname="OffmapAgentOwnShadow"}', value: 1}
+          - {labels: '{alertname="OffmapReplicaDown"}', value: 1}
 
   - name: with no replica there are no halt metrics, so the outage itself pages
     interval: 15s

@@ -38,11 +38,19 @@ groups:
           runbook: docs/runbooks.md#offmapagentsilent
 
       - alert: OffmapAgentLost
-        expr: sum(increase(offmap_lost_agents_total[5m])) > 0
+        expr: max(offmap_agents_lost) > 0
         labels: {severity: ticket}
         annotations:
-          summary: "Agents have vanished without closing their connection"
+          summary: "{{ $value }} agents have vanished without closing their connection"
           runbook: docs/runbooks.md#offmapagentlost
+
+      - alert: OffmapAgentOwnShadow
+        expr: sum(offmap_agents_own_shadow) > 0
+        for: 1h
+        labels: {severity: ticket}
+        annotations:
+          summary: "{{ $value }} agents have turned off their own halts for novelty"
+          runbook: docs/runbooks.md#offmapagentownshadow
 
       - alert: OffmapStepsUnscored
         expr: sum by (reason) (increase(offmap_unscored_steps_total[5m])) > 0
@@ -68,11 +76,11 @@ groups:
           runbook: docs/runbooks.md#offmapservicedown
 
       - alert: OffmapReplicaDown
-        expr: up{job="offmap"} == 0
+        expr: up{job="offmap"} == 0 or offmap_ready == 0 and offmap_store_up == 1
         for: 2m
         labels: {severity: ticket}
         annotations:
-          summary: "Replica {{ $labels.instance }} does not answer"
+          summary: "Replica {{ $labels.instance }} does not answer, or turns agents away"
           runbook: docs/runbooks.md#offmapreplicadown
 
       - alert: OffmapScoringSlow
@@ -88,5 +96,5 @@ groups:
         for: 5m
         labels: {severity: ticket}
         annotations:
-          summary: "Model {{ $labels.model }} halts nobody"
+          summary: "Model {{ $labels.model }} admits only agents in shadow mode"
           runbook: docs/runbooks.md#offmapmodeluncalibrated

@@ -12,5 +12,6 @@ alerting:
 scrape_configs:
   # Each replica directly: through HAProxy, one series would mix their counters.
   - job_name: offmap
+    authorization: {credentials_file: /run/offmap-metrics-token}
     static_configs:
       - targets: ["replica-1:8470", "replica-2:8470"]

@@ -1,15 +1,18 @@
 """The files in deploy/, checked by the programs that read them."""
 
 import json
+import os
 import re
 import subprocess
 import sys
 import threading
 from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import kubernetes_validate
 import pytest
+import redis
 import yaml
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from grafana_foundation_sdk.cog.plugins import register_default_plugins
@@ -18,8 +21,8 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 import offmap
 from offmap_service.settings import Settings
 from tests.agents import PATIENT, episode, feed, post_rows
-from tests.fleet.topology import AGENT_TOKEN, DEPLOY, ROOT, Watcher, cluster, is_ready
-from tests.servers import Service, wait_for
+from tests.fleet.topology import AGENT_TOKEN, DEPLOY, ROOT, TOKENS, Watcher, cluster, is_ready
+from tests.servers import Redis, Service, wait_for
 
 DASHBOARD = json.loads((DEPLOY / "grafana" / "dashboard.json").read_text())
 RULES = yaml.safe_load((DEPLOY / "prometheus" / "alerts.yml").read_text())["groups"][0]["rules"]
@@ -69,12 +72,18 @@ def localised(source, folder, replacements):
 
 @contextmanager
 def monitoring(rig, folder, webhook):
-    receiver = {"- name: pager": f"- {{name: pager, webhook_configs: [{{url: '{webhook}'}}]}}", " 5s": " 1s"}
-    routes = localised(DEPLOY / "alertmanager.yml", folder, receiver)
-    flags = f"--config.file={routes}", f"--storage.path={folder / 'alerts'}", "--cluster.listen-address="
-    with Watcher(folder, "prometheus-alertmanager", *flags) as alertmanager:
+    localised(DEPLOY / "alertmanager.yml", folder, {" 5s": " 1s"})
+    command = "sh", localised(DEPLOY / "alertmanager.sh", folder, {}), "prometheus-alertmanager"
+    flags = f"--storage.path={folder / 'alerts'}", "--cluster.listen-address="
+    (folder / "token").write_text(TOKENS["OFFMAP_METRICS_TOKEN"])
+    env = {"OFFMAP_ALERT_WEBHOOK": f"{webhook}/?a=1&b=2", "TMPDIR": str(folder)}
+    with Watcher(folder, *command, *flags, env=env) as alertmanager:
         addresses = {f"replica-{n}:8470": f"127.0.0.1:{each.port}" for n, each in enumerate(rig.replicas, 1)}
-        addresses |= {"alertmanager:9093": alertmanager.address, " 5s": " 1s"}
+        addresses |= {
+            "alertmanager:9093": alertmanager.address,
+            " 5s": " 1s",
+            "/run/offmap-metrics-token": str(folder / "token"),
+        }
         localised(DEPLOY / "prometheus" / "alerts.yml", folder, {})
         config = localised(DEPLOY / "prometheus" / "prometheus.yml", folder, addresses)
         with Watcher(folder, "prometheus", f"--config.file={config}", f"--storage.tsdb.path={folder}/tsdb") as running:
@@ -86,7 +95,9 @@ def test_haproxy_keeps_each_agent_on_one_replica(rig, agent):
     names = [f"{agent}/{number} é" for number in range(24)]
     for name in names:
         assert [verdict["step"] for verdict in post_rows(rig.front, name, episode(3))] == [0, 1, 2, 3]
-    homes = [{each["agent"] for each in replica.get("/v1/agents")} & set(names) for replica in rig.replicas]
+    homes = [
+        {each["agent"] for each in replica.get("/v1/agents") if each["here"]} & set(names) for replica in rig.replicas
+    ]
     assert all(homes) and sum(map(len, homes)) == len(names)
     options = {"agent": agent, "token": AGENT_TOKEN, **PATIENT}
     with offmap.connect(rig.front.url, **options) as monitor:
@@ -176,10 +187,49 @@ def test_compose_mounts_what_exists_and_publishes_only_on_loopback(monkeypatch):
     assert Settings.read(host="0.0.0.0").store.startswith("redis://")
 
 
+@pytest.mark.needs("docker-compose")
+def test_compose_takes_no_default_secret_with_a_real_host():
+    def config(**variables):
+        env = os.environ | {"OFFMAP_ALLOW_HOSTS": "offmap.example"} | variables
+        return subprocess.run(
+            ["docker-compose", "config"], capture_output=True, text=True, cwd=ROOT, env=env, check=False
+        )
+
+    defaults = re.findall(r"\$\{(\w+):-(?:demo-|http)", (ROOT / "docker-compose.yml").read_text())
+    own = {name: f"own{number}" for number, name in enumerate(defaults)}
+    assert len(own) == 6 and (whole := config(**own)).returncode == 0 and ": demo-" not in whole.stdout
+    for name in own:
+        assert (refused := config(**own | {name: ""})).returncode and name in refused.stderr
+
+
+@pytest.mark.needs("redis-server")
+def test_redis_gets_its_password_but_not_as_an_argument(tmp_path):
+    class Started(Redis):
+        def command(self):
+            config = f"bind 127.0.0.1\nport {self.port}\nset-proc-title no\nappendonly yes"
+            localised(DEPLOY / "redis.conf", tmp_path, {"appendonly yes": config})
+            return ["sh", localised(DEPLOY / "redis.sh", tmp_path, {}), "redis-server"]
+
+        def answers(self):
+            return "Ready to accept" in self.log
+
+    server = Started(tmp_path)
+    server.env = {"REDIS_PASSWORD": "s3cret"}
+    with server, redis.Redis("127.0.0.1", server.port, password="s3cret") as client:
+        assert client.config_get("appendfsync") == {"appendfsync": "always"}
+        assert "s3cret" not in Path(f"/proc/{server.process.pid}/cmdline").read_text()
+        with pytest.raises(redis.AuthenticationError):
+            server.call("PING")
+
+
 @pytest.mark.needs("kubectl")
 def test_the_kubernetes_manifests_fit_the_schema():
     resources = list(yaml.safe_load_all(output_of("kubectl", "kustomize", "deploy")))
     assert {each["kind"] for each in resources} >= {"ConfigMap", "Deployment", "Service", "StatefulSet"}
+    assert [each["spec"].get("podManagementPolicy") for each in resources if each["kind"] == "StatefulSet"] == [
+        None,
+        "Parallel",
+    ]
     for resource in resources:
         kubernetes_validate.validate(resource, "1.30", strict=True)
 

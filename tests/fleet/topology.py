@@ -13,7 +13,11 @@ from tests.servers import Process, Redis, Service, wait_for
 ROOT = Path(__file__).resolve().parents[2]
 DEPLOY = ROOT / "deploy"
 AGENT_TOKEN = "agent-token"
-TOKENS = {"OFFMAP_AGENT_TOKEN": AGENT_TOKEN, "OFFMAP_OPERATOR_TOKEN": "operator-token"}
+TOKENS = {
+    "OFFMAP_AGENT_TOKEN": AGENT_TOKEN,
+    "OFFMAP_OPERATOR_TOKEN": "operator-token",
+    "OFFMAP_METRICS_TOKEN": "metrics",
+}
 
 
 class DeployedRedis(Redis):
@@ -44,8 +48,8 @@ class Balancer(Service):
 class Watcher(Process):
     """Prometheus or Alertmanager."""
 
-    def __init__(self, folder, *command):
-        super().__init__(folder)
+    def __init__(self, folder, *command, env=None):
+        super().__init__(folder, env=env)
         self.address = f"127.0.0.1:{self.port}"
         self._command = [*map(str, command), f"--web.listen-address={self.address}"]
 

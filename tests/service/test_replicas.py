@@ -22,6 +22,7 @@ def pair(toy, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pair")
     model = shutil.copytree(toy.model, folder / "models" / "toy")
     copy_model(model, folder / "models" / "lenient", threshold_times=100)
+    copy_model(model, folder / "models" / "blind", threshold_times=1e30)
     copy_model(model, folder / "models" / "raw")
     with ExitStack() as stack:
         redis = stack.enter_context(Redis(folder, persistent=False))
@@ -107,6 +108,24 @@ def test_an_operators_shadow_reaches_other_replicas_and_expires(pair, agent):
     shadow("agent", agent, 0.2)
     wait_for(lambda: not pair.b.get("/v1/shadows") and not pair.a.get("/v1/shadows"))
     assert post_rows(pair.b, agent, rows)[-1]["halted"]
+
+
+def test_a_swap_that_misses_a_real_halt_is_refused_and_one_that_cannot_be_loaded_admits_nobody(pair, agent, cli):
+    def swap(*arguments):
+        return cli("models", *arguments, "--url", pair.a.url, "--by", "ana", "--reason", "a test")
+
+    halt_id = post_rows(pair.a, agent, episode(80, broken_at=80))[-1]["halt_id"]
+    wait_for(lambda: pair.a.get(f"/v1/halts/{halt_id}")["evidence"])
+    pair.a.clear(halt_id, outcome="real")
+    refused = swap("swap", "toy", "blind")
+    assert refused.status == 2 and f"miss 1 of the 1 halts that were marked real ({halt_id})" in refused.err
+    pair.b.kill()
+    assert swap("swap", "toy", "blind", "--accept-loss").status == 0
+    shutil.rmtree(pair.model.with_name("blind"))
+    refused = post_step(pair.b.start(), f"{agent}-new", *episode(0)[0])
+    assert refused.status_code == 503 and "cannot be loaded" in refused.json()["detail"] and not ready(pair.b)
+    assert pair.b.http.post("/v1/models/toy/rollback", json=WHY).json()["warning"] is None and ready(pair.b)
+    wait_for(lambda: pair.a.get("/v1/models")[0]["model"] == "toy")
 
 
 def test_a_swap_moves_running_agents_everywhere_survives_a_restart_and_rolls_back(pair, agent, tmp_path):

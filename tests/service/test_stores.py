@@ -1,9 +1,12 @@
-"""The contract that both stores keep, and the book above them."""
+"""The contract that both stores keep, and the active halts above them."""
 
+import os
+import shutil
 import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import redis
@@ -13,10 +16,12 @@ from hypothesis import strategies as st
 from offmap import InputError, OffmapError
 from offmap.protocol.halt import Halt
 from offmap_service.errors import Unavailable
+from offmap_service.settings import Settings, state_folder
 from offmap_service.state.active_halts import ActiveHalts
 from offmap_service.stores import base
 from offmap_service.stores.events import Event, Shadow, cleared, confirmed, raised
-from offmap_service.stores.opening import open_store
+from offmap_service.stores.fleet import AgentChange, AgentRecord, Report
+from offmap_service.stores.opening import default_store, open_store
 from tests.servers import Redis, free_port
 
 
@@ -105,6 +110,71 @@ def test_evidence_stays_under_its_cap(store):
     assert [store.evidence(name) for name in "abc"] == [None, b"b" * 40, b"c" * 40]
 
 
+def test_evidence_of_active_and_real_halts_is_deleted_last(store):
+    halts = {name: halt(id=name) for name in ("active", "real", "false", "unmarked", "new1", "new2", "new3")}
+    store.write([raised(each) for each in halts.values()])
+    for name in list(halts)[:4]:
+        store.put_evidence(name, bytes(10), cap=40)
+    store.write([cleared(halts[name], "bo", "r", {"unmarked": None}.get(name, name)) for name in list(halts)[1:4]])
+    for new, gone in zip(("new1", "new2", "new3"), ("unmarked", "false", "real"), strict=True):
+        before = store.with_evidence(list(halts))
+        store.put_evidence(new, bytes(10), cap=40)
+        assert before - store.with_evidence(list(halts)) == {gone}
+
+
+def test_only_an_agents_latest_connection_changes_its_record(store):
+    old, new = (AgentRecord(agent="é", connection=name, replica="r", instance="i", model="m", seen=1) for name in "ab")
+    first = store.exchange(Report("r", 5.0, [AgentChange("é", "a", old, new=True)], {"steps": 2}), None)
+    assert (first.records, first.heartbeats) == ([old], {"r": 5.0})
+    assert store.exchange(Report("r"), first.revision).records is None
+    late = [AgentChange("é", "b", new, new=True), AgentChange("é", "a", old), AgentChange("é", "a", None)]
+    store.exchange(Report("other", changes=late, usage={"steps": 3}, ended=["r"]), None)
+    assert store.exchange(Report("r"), first.revision)[1:3] == ([new], {}) and store.usage() == {"steps": 5}
+    store.exchange(Report("other", changes=[AgentChange("é", "b", None)]), None)
+    assert store.agent("é") is None
+
+
+@pytest.mark.parametrize("lost", ["halts.db halts.db-wal halts.db-shm", "halts.db", "halts.db-wal", "."])
+def test_a_sqlite_file_that_is_deleted_in_use_comes_back_whole(tmp_path, lost):
+    path, (one, two) = tmp_path / "folder" / "halts.db", (halt(), halt())
+    with closing(open_store(str(path))) as store:
+        store.write([raised(one)])
+        for name in lost.split():
+            (shutil.rmtree if name == "." else os.unlink)(path.parent / name)
+        store.write([raised(two)])
+        # What a crash now would leave.
+        with closing(open_store(str(shutil.copytree(path.parent, tmp_path / "copy") / "halts.db"))) as copy:
+            assert copy.snapshot().active == [one, two]
+
+
+def test_a_sqlite_store_is_private_and_an_empty_file_is_no_store(tmp_path):
+    old = Path(shutil.copy(Path(__file__).parents[1] / "stored/1/halts.db", tmp_path / "old.db"))
+    old.chmod(0o644)
+    for path in (old, tmp_path / "new.db"):
+        with closing(open_store(str(path))) as store:
+            store.write([raised(halt())])
+            assert [file.stat().st_mode & 0o777 for file in tmp_path.glob(f"{path.name}*")] == [0o600] * 3
+    old.write_bytes(b"")
+    with pytest.raises(InputError, match="empty file"):
+        open_store(str(old))
+
+
+def test_each_port_has_its_own_default_store_which_starts_with_the_old_shared_halts():
+    def halts_of(**flags):
+        with closing(open_store(default_store(Settings.read(**flags), ["toy"]))) as store:
+            found = store.snapshot().active
+            store.write([cleared(each, "bo", "fixed") for each in found] + [raised(halt(str(flags["port"])))])
+            return [each.agent for each in found]
+
+    with closing(open_store(str(state_folder() / "halts.db"))) as shared:
+        shared.write([raised(halt("old"))])
+    tokens = {"agent_token": "a", "operator_token": "b"}
+    assert halts_of(port=1, **tokens) == halts_of(port=2) == ["old"]
+    assert (halts_of(port=1, **tokens), halts_of(port=2)) == (["1"], ["2"])
+    with pytest.raises(InputError, match="with tokens"):
+        halts_of(port=1)
+
+
 def test_a_newer_format_is_refused(store, address):
     if store.local:
         with closing(sqlite3.connect(address)) as db:
@@ -142,7 +212,7 @@ COPIES = [
 
 
 @given(st.lists(st.sampled_from(COPIES), max_size=30))
-def test_the_book_ends_the_same_in_whatever_order_copies_arrive(copies):
+def test_active_halts_end_the_same_in_whatever_order_copies_arrive(copies):
     book, changes = ActiveHalts(), []
     book.on_halt = lambda changed: changes.append((changed.id, changed.active))
     for copy in copies:

@@ -33,10 +33,14 @@ def _row(model: dict[str, Any]) -> list[object]:
 @models.command()
 @click.argument("name")
 @click.argument("model")
+@click.option("--accept-loss", is_flag=True, help="Swap even if MODEL misses halts that were marked real.")
 @signed
 @remote_command
-def swap(remote: Remote, name: str, **body: str) -> None:
-    """Serve MODEL under NAME, with agents connected. MODEL is a folder's name in the service's model folder."""
+def swap(remote: Remote, name: str, **body: str | bool) -> None:
+    """Serve MODEL under NAME, with agents connected. MODEL is a folder's name in the service's model folder.
+
+    The stored halts that were marked real are replayed first, and MODEL is refused if it misses one.
+    """
     _report(remote.call("PUT", _path(name), _LOAD_SECONDS, json=body).json())
 
 

@@ -1,15 +1,17 @@
 """The served models, and swapping them."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from fastapi import APIRouter
-from pydantic import Field
+from pydantic import Field, StrictBool
 
 from offmap.protocol.messages import Source
 from offmap.protocol.verdict import finite
 from offmap.spaces import Spaces
 from offmap_service.api.common import Body, Name, Reason, TheService
 from offmap_service.api.guard import AGENT, OPERATOR
+from offmap_service.halts.real_halts import check_real_halts
 from offmap_service.models.served_models import Served
 from offmap_service.replica.service import Service
 
@@ -45,6 +47,7 @@ class RollbackRequest(Body):
 
 class SwapRequest(RollbackRequest):
     model: Name = Field(description="The name of a model in the service's model folder.")
+    accept_loss: StrictBool = Field(False, description="Swap even if it misses stored halts that were marked real.")
 
 
 @router.get("", dependencies=[AGENT])
@@ -56,7 +59,10 @@ async def list_models(service: TheService) -> list[ServedModel]:
 async def swap_model(service: TheService, name: str, body: SwapRequest) -> ServedModel:
     """Serve another model under this name, on every replica. Agents stay connected."""
     served = service.served_models.find(name)
-    await service.served_models.swap(served, body.model, body.by, body.reason, service.store_sync)
+    check = (
+        None if body.accept_loss else partial(check_real_halts, service.store_sync, service.halt_index, served.current)
+    )
+    await service.served_models.swap(served, body.model, body.by, body.reason, service.store_sync, check)
     return _describe(service, served)
 
 

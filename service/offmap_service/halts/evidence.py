@@ -1,15 +1,41 @@
 """The steps that led to a halt, as an episode file."""
 
-from typing import Any
+import io
+import json
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from offmap.protocol import episode_file
 from offmap.protocol.halt import Halt
-from offmap.protocol.messages import Excerpt
-from offmap.spaces import Array
+from offmap.protocol.messages import Excerpt, Source
+from offmap.spaces import Actions, Array, Key
 from offmap_models.monitoring.agent_state import with_time
 from offmap_service.models.served_models import LoadedModel
+
+
+class Steps(NamedTuple):
+    source: Source
+    detector: str
+    """The digest of the one that scored them."""
+    first_step: int
+    data: list[bytes]
+
+
+def decode(content: bytes, version: LoadedModel) -> Steps:
+    """Raises `InputError` if the steps do not fit this model."""
+    with np.load(io.BytesIO(content), allow_pickle=False) as archive:
+        arrays = dict(archive)
+    metadata = json.loads(str(arrays[episode_file.METADATA_ARRAY]))
+    steps = version.model.spaces.pack_rows(
+        {name: array for name, array in arrays.items() if episode_file.is_observation(name)},
+        arrays["action"],
+        arrays.get("h"),
+        first=metadata["first_step"] == 0,
+        time=arrays.get(episode_file.CLOCK),
+        h_size=version.detector(metadata["source"]).h_size,
+    )
+    return Steps(metadata["source"], metadata["judge"], metadata["first_step"], [step.tobytes() for step in steps])
 
 
 def encode(halt: Halt, excerpt: Excerpt, version: LoadedModel) -> bytes:
@@ -25,6 +51,7 @@ def encode(halt: Halt, excerpt: Excerpt, version: LoadedModel) -> bytes:
         arrays[episode_file.CLOCK] = steps["time"]
     if detector.h_size:
         arrays["h"] = steps["h"]
+    described: dict[str, Key | Actions] = {**spaces.observations, "action": spaces.actions}
     metadata: dict[str, Any] = {
         "halt": halt.id,
         "agent": halt.agent,
@@ -35,7 +62,7 @@ def encode(halt: Halt, excerpt: Excerpt, version: LoadedModel) -> bytes:
         "model": version.model.digest,
         "score_names": detector.names,
         "threshold": detector.threshold,
-        "names": {name: key.names for name, key in spaces.observations.items() if key.names},
+        "names": {name: each.names for name, each in described.items() if each.names},
         "periods": {name: key.periods for name, key in spaces.observations.items() if key.periods},
         "rate": spaces.rate,
     }

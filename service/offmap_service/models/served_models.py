@@ -5,7 +5,7 @@ import logging
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -131,13 +131,23 @@ class ServedModels:
             raise Refused(404, f"unknown model {name[:200]!r}: this service has {', '.join(self.served)}")
         return self.served[name]
 
-    async def swap(self, served: Served, target: str | None, by: str, reason: str, store_sync: StoreSync) -> None:
-        """Replace the model on every replica by `target`, or without one by its predecessor."""
+    async def swap(
+        self,
+        served: Served,
+        target: str | None,
+        by: str,
+        reason: str,
+        store_sync: StoreSync,
+        check: Callable[[LoadedModel], Awaitable[None]] | None = None,
+    ) -> None:
+        """Replace the model on every replica by `target`, or without one by its predecessor. `check` may refuse it."""
         async with self._swapping:
             if target is None and not served.history:
                 raise Refused(409, f"model {served.name} has not been swapped, so there is nothing to roll back")
             history = served.history[:-1] if target is None else (*served.history, target)
             version = await self._prepare(served, history)
+            if check:
+                await check(version)
             swap = Swap(name=served.name, origin=served.origin.first_detector.digest, history=history)
             await store_sync.commit([Event(kind="swap", by=by, reason=reason, swap=swap)])
             _install(served, version, history)

@@ -81,7 +81,8 @@ def _write(path: Path, halts: Iterable[Halt]) -> None:
         write_atomically(path, content + b" " * _RESERVED_BYTES, mode=0o600)
     except OSError:
         # Blocks that the file already has can be written on a full disk.
+        used = len(path.read_bytes().rstrip(b" "))
         with path.open("r+b") as file:
-            file.write(content.ljust(path.stat().st_size))
+            file.write(content.ljust(used))
             file.flush()
             os.fsync(file.fileno())

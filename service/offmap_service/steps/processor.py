@@ -7,8 +7,8 @@ from dataclasses import replace
 from offmap.errors import InputError, OffmapError
 from offmap.protocol.halt import MAX_REASON, Halt
 from offmap.protocol.messages import Reply, Restore, Source
-from offmap_models.monitoring.agent_state import AgentState, Incident, Outcome, restore, start
-from offmap_models.monitoring.detector import Detector
+from offmap.protocol.verdict import finite
+from offmap_models.monitoring.agent_state import AgentState, Incident, restore, start
 from offmap_service.agents.fleet import FleetState
 from offmap_service.agents.session import Session
 from offmap_service.errors import Refused, Unavailable
@@ -68,7 +68,7 @@ class StepProcessor:
         if outcome.fired or outcome.invalid:
             await self._react(session, Incident(position, data, outcome), reply)
         session.fired = outcome.fired
-        session.note(reply, _nearness(position.detector, outcome))
+        session.note(reply, 1.0 if outcome.fired else finite(outcome.nearness))
         return reply
 
     def rest(self, session: Session) -> None:
@@ -152,14 +152,4 @@ class StepProcessor:
             session.would_halt = True
             self._metrics.would_halts.labels(session.served.name).inc()
         if reply and not (session.fired and reply.step):
-            spared = await asyncio.to_thread(incident.halt, session.agent, session.served.name, session.labels)
-            reply.finding, reply.reason = spared.finding, spared.reason
-
-
-def _nearness(detector: Detector, outcome: Outcome) -> float | None:
-    """From 0 for a nominal step to 1 for one that halts."""
-    if outcome.fired:
-        return 1.0
-    if outcome.invalid or outcome.cusum is None or detector.rule != "cusum" or not detector.threshold:
-        return None
-    return min(max(outcome.cusum / detector.threshold, 0.0), 1.0)
+            reply.finding, reply.reason = await asyncio.to_thread(incident.explain)
