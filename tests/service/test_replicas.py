@@ -23,6 +23,7 @@ def pair(toy, tmp_path_factory):
     model = shutil.copytree(toy.model, folder / "models" / "toy")
     copy_model(model, folder / "models" / "lenient", threshold_times=100)
     copy_model(model, folder / "models" / "blind", threshold_times=1e30)
+    copy_model(model, folder / "models" / "retrained", threshold_times=1.01)
     copy_model(model, folder / "models" / "raw")
     with ExitStack() as stack:
         redis = stack.enter_context(Redis(folder, persistent=False))
@@ -119,6 +120,7 @@ def test_a_swap_that_misses_a_real_halt_is_refused_and_one_that_cannot_be_loaded
     pair.a.clear(halt_id, outcome="real")
     refused = swap("swap", "toy", "blind")
     assert refused.status == 2 and f"miss 1 of the 1 halts that were marked real ({halt_id})" in refused.err
+    assert swap("swap", "toy", "retrained").status == swap("rollback", "toy").status == 0
     pair.b.kill()
     assert swap("swap", "toy", "blind", "--accept-loss").status == 0
     shutil.rmtree(pair.model.with_name("blind"))
@@ -126,6 +128,7 @@ def test_a_swap_that_misses_a_real_halt_is_refused_and_one_that_cannot_be_loaded
     assert refused.status_code == 503 and "cannot be loaded" in refused.json()["detail"] and not ready(pair.b)
     assert pair.b.http.post("/v1/models/toy/rollback", json=WHY).json()["warning"] is None and ready(pair.b)
     wait_for(lambda: pair.a.get("/v1/models")[0]["model"] == "toy")
+    pair.a.http.post(f"/v1/halts/{halt_id}/outcome", json={"outcome": None, **WHY}).raise_for_status()
 
 
 def test_a_swap_moves_running_agents_everywhere_survives_a_restart_and_rolls_back(pair, agent, tmp_path):
