@@ -136,7 +136,7 @@ def test_a_swap_moves_running_agents_everywhere_survives_a_restart_and_rolls_bac
     refused = pair.a.http.put("/v1/models/toy", json={"model": "raw", **WHY})
     assert refused.status_code == 409 and "halt nobody" in refused.json()["detail"]
     assert pair.a.http.put("/v1/models/toy", json={"model": "../models/lenient", **WHY}).status_code == 404
-    with offmap.connect(pair.b.url, agent=agent, **PATIENT) as monitor:
+    with offmap.connect(pair.b.url, agent=agent, **PATIENT | {"max_gap": None}) as monitor:
         threshold = feed(monitor, rows[:80])[-1].threshold
         post_rows(pair.b, f"{agent}-http", rows[:80])
         assert pair.a.http.put("/v1/models/toy", json={"model": "lenient", **WHY}).json()["previous"] == "toy"
