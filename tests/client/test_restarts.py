@@ -19,7 +19,8 @@ from tests.servers import wait_for
 
 AGENT = """
 import os, sys, time, numpy, offmap
-monitor = offmap.connect(sys.argv[1], agent=sys.argv[2], on_halt=lambda _: print("stopped"), timeout=30, {options})
+stop = lambda _: (time.sleep(0.5), print("stopped"))
+monitor = offmap.connect(sys.argv[1], agent=sys.argv[2], on_halt=stop, timeout=30, {options})
 monitor.reset(numpy.zeros(3))
 {end}
 """
@@ -93,17 +94,31 @@ def test_without_a_writable_home_only_a_store_that_was_asked_for_is_refused(serv
         first_verdict(service.url, agent, store=f"{os.devnull}/halts.json")
 
 
+@pytest.mark.parametrize("content", [b"", bytes(100)])
+def test_a_mark_that_a_power_cut_damaged_is_a_halt(tmp_path, content):
+    mark = tmp_path / "halts.json.1.running"
+    mark.write_bytes(content)
+    os.utime(mark, (0, 0))
+    file = HaltFile("a", tmp_path / "halts.json")
+    file.close(keep_mark=False)
+    assert [halt.cause for halt in file.active()] == ["unreachable"]
+
+
+def test_a_program_that_ends_lets_on_halt_finish(service, agent):
+    assert run_agent(service, agent, "time.sleep(0.4)", "max_gap=0.2").stdout == "stopped\n"
+
+
 def test_two_monitors_with_one_file_lose_nothing_of_each_others(tmp_path):
     path, halts = tmp_path / "halts.json", [Halt(agent="a", cause="novelty", reason="r", by="b") for _ in range(3)]
-    first = HaltFile(path, kept_cleared=5)
-    first.mark([], "moving", "a")
-    second = HaltFile(path, kept_cleared=5)
+    first = HaltFile("a", path, kept_cleared=5)
+    first.mark([], "moving")
+    second = HaltFile("a", path, kept_cleared=5)
     assert second.active() == []
     first.save([halts[0], replace(halts[1], active=False)])
     second.save(halts[1:])
     first.close(keep_mark=True)
     second.close(keep_mark=False)
-    third = HaltFile(path)
+    third = HaltFile("a", path)
     third.close(keep_mark=False)
     assert [halt.id for halt in third.active()] == [halts[0].id, halts[2].id, "moving"]
     assert not list(tmp_path.glob("*.running"))

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
 
 import gymnasium as gym
 import numpy as np
@@ -16,6 +15,7 @@ import offmap
 from offmap.client import monitor as blocking_client
 from offmap.client.network.thread import network_thread
 from offmap.client.options import Options
+from offmap.protocol.finding import Finding
 from tests.agents import PATIENT, episode, feed, in_forked_child
 from tests.servers import wait_for
 from tests.toy import ToyEnv
@@ -73,12 +73,6 @@ def test_a_paused_process_does_not_act_on_waking(service, agent, where):
         assert process.stdout.read().split() == ["operator" if where == "unread" else "unreachable"]
 
 
-@contextmanager
-def slow_network(seconds):
-    network_thread().call(time.sleep, seconds)
-    yield
-
-
 def test_a_halt_that_lies_unread_stops_the_next_action(service, agent):
     with monitored(service, agent) as env:
         env.reset(seed=0)
@@ -98,7 +92,8 @@ def test_after_ctrl_c_in_a_step_its_verdict_comes_before_the_next_action(service
     with monitored(service, agent) as env:
         env.reset(seed=0)
         env.unwrapped.broken = True
-        with slow_network(0.03), monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        network_thread().call(time.sleep, 0.03)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(blocking_client, "wait_for_verdicts", interrupt)
             env.step(0)
         assert env.step(0)[4]["offmap"]["cause"] == "novelty" and env.unwrapped.steps_taken == 1
@@ -207,9 +202,14 @@ def test_close_calls_on_halt_again_if_ctrl_c_interrupted_it(service, agent):
 
 def test_a_program_can_halt_its_own_agent(service, agent):
     stops = []
-    with offmap.connect(service.url, agent=agent, on_halt=stops.append, **PATIENT) as monitor:
+    finding = Finding(kind="silent", key=np.str_("scan"), observed=np.float32(0.5))
+    with offmap.connect(service.url, agent=np.str_(agent), on_halt=stops.append, **PATIENT) as monitor:
         assert not monitor.rearm().halted and not monitor.check(1).halted
         assert list(monitor.spaces.observations) == ["state"]
-        verdict = monitor.halt("the lidar has been silent for 0.5 s")
+        verdict = monitor.halt("the lidar has been silent for 0.5 s", finding=finding)
         assert stops == [verdict] and monitor.rearm().halted and monitor.check().halted
-    assert [(halt["id"], halt["reason"]) for halt in service.halts(agent)] == [(verdict.halt_id, verdict.reason)]
+        assert monitor.reset(np.zeros(3)).halted
+        [halt] = service.halts(agent)
+        assert (halt["id"], halt["reason"], halt["finding"]["observed"]) == (verdict.halt_id, verdict.reason, 0.5)
+        service.clear(halt["id"])
+        assert monitor.wait_until_cleared(30) and not monitor.rearm().halted and not monitor.check().halted

@@ -31,6 +31,8 @@ log = logging.getLogger("offmap")
 
 # A waiting loop shows this often within `max_gap` that it is awake, so that a pause of the whole process is noticed.
 _SIGNS_OF_LIFE = 10
+# A program that ends without `close` waits this long for an `on_halt` that is still running.
+_EXIT_SECONDS = 30.0
 
 _in_on_halt: ContextVar[tuple["BaseMonitor", ...]] = ContextVar("in_on_halt", default=())
 
@@ -41,6 +43,7 @@ class BaseMonitor(ABC):
         self._options = options
         self._process = os.getpid()
         self._loop_thread: int | None = None
+        self._stopping_thread: int | None = None
         self._source: Source = "model"
         self._attempted = 0
         """The number of the latest step that the loop handed over, usable or not."""
@@ -123,6 +126,7 @@ class BaseMonitor(ABC):
         if error is not None and self._latch.in_episode:
             self._halt("unreachable", f"the agent's process ended with {type(error).__name__} in mid-episode")
         self._stop_unattended()
+        self._shared.wait_for(lambda: not self._is_stopping_elsewhere(), _EXIT_SECONDS)
         self._shared.close()
 
     def _halt(self, cause: Cause, reason: str, step: int | None = None, finding: Finding | None = None) -> None:
@@ -255,7 +259,12 @@ class BaseMonitor(ABC):
         return None if verdict.halted else warning
 
     def _begin_stop(self) -> bool:
-        return self._shared.update(lambda latch, _: latch.begin_stop())
+        def begin(latch: Latch, _: float) -> bool:
+            if latch.stop is Stop.DUE:
+                self._stopping_thread = threading.get_ident()
+            return latch.begin_stop()
+
+        return self._shared.update(begin)
 
     def _is_stopping_elsewhere(self) -> bool:
         return self._latch.stop is Stop.RUNNING and self not in _in_on_halt.get()

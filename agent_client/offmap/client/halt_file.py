@@ -21,10 +21,10 @@ from filelock import FileLock, lock_descriptor
 from platformdirs import user_state_path
 
 from offmap.client.forks import parent_only
-from offmap.client.options import Store
+from offmap.client.options import Options
 from offmap.errors import InputError
 from offmap.files import write_atomically
-from offmap.protocol.halt import Halt, new_id
+from offmap.protocol.halt import Halt, new_id, plain_value
 
 log = logging.getLogger("offmap")
 
@@ -51,8 +51,8 @@ class Unwritable(InputError):
 class HaltFile:
     """Without a path, halts are kept in memory only."""
 
-    def __init__(self, path: Path | None = None, kept_cleared: int = 0) -> None:
-        self._path, self._kept_cleared = path, kept_cleared
+    def __init__(self, agent: str, path: Path | None = None, kept_cleared: int = 0) -> None:
+        self._agent, self._path, self._kept_cleared = agent, path, kept_cleared
         self._saving = threading.RLock()
         self._mark: FileIO | None = None
         self._marked = b""
@@ -65,16 +65,17 @@ class HaltFile:
             self._open_mark(path)
 
     @classmethod
-    def open(cls, store: Store, identity: str, kept_cleared: int = 0) -> "HaltFile":
+    def open(cls, options: Options, identity: str, kept_cleared: int = 0) -> "HaltFile":
         """`identity` tells this agent from the user's others, in the default folder."""
+        store = options.store
         if store is False:
-            return cls(None, kept_cleared)
+            return cls(options.agent, None, kept_cleared)
         name = f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.json"
         path = Path(store or user_state_path("offmap") / "agents" / name).absolute()
         try:
             if store is None:
                 path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            return cls(path, kept_cleared)
+            return cls(options.agent, path, kept_cleared)
         except OSError as error:
             problem = error.strerror or error
             raise Unwritable(f"halts cannot be kept in {path}: {problem}; give store= another file") from error
@@ -82,12 +83,12 @@ class HaltFile:
     def active(self) -> list[Halt]:
         return [halt for halt in self.halts.values() if halt.active]
 
-    def mark(self, standing: list[Halt], vanished_id: str | None, agent: str) -> None:
+    def mark(self, standing: list[Halt], vanished_id: str | None) -> None:
         """Note what holds if the process dies now. It takes microseconds."""
         if self._mark is None:
             return
         if vanished_id and not standing:
-            standing = [Halt(id=vanished_id, agent=agent, cause="unreachable", reason=_VANISHED, by=agent, time=0)]
+            standing = [self._vanished(vanished_id)]
         # Only the first line counts, so nothing need be truncated.
         content = _encode(standing) + b"\n"
         if content != self._marked:
@@ -127,6 +128,10 @@ class HaltFile:
                 with suppress(OSError):
                     Path(mark.name).unlink()
 
+    def _vanished(self, halt_id: str) -> Halt:
+        """It gets its time when it is found."""
+        return Halt(id=halt_id, agent=self._agent, cause="unreachable", reason=_VANISHED, by=self._agent, time=0)
+
     def _merged(self, known: dict[str, Halt], changed: Iterable[Halt]) -> dict[str, Halt]:
         halts = known | {halt.id: halt for halt in changed if known.get(halt.id, halt).active or halt.id not in known}
         cleared = sorted((halt for halt in halts.values() if not halt.active), key=lambda halt: halt.cleared_time or 0)
@@ -140,10 +145,14 @@ class HaltFile:
                 continue
             with suppress(FileNotFoundError):  # Its monitor has just closed.
                 with FileIO(other, "r+") as mark:
-                    # An empty one is about to be locked by its maker.
-                    if not (lock_descriptor(mark.fileno(), blocking=False) and (content := mark.readall())):
+                    status = os.fstat(mark.fileno())
+                    being_made = not status.st_size and abs(time.time() - status.st_mtime) < _LOCK_SECONDS
+                    if being_made or not lock_descriptor(mark.fileno(), blocking=False):
                         continue
-                    halts = _decode(other, content.partition(b"\n")[0])
+                    try:
+                        halts = _decode(other, mark.readall().partition(b"\n")[0])
+                    except InputError:  # The power failed before it reached the disk.
+                        halts = [self._vanished(new_id())]
                     if news := [halt for halt in halts if halt.id not in self.halts]:
                         self.save(replace(halt, time=halt.time or time.time()) for halt in news)
                 other.unlink()
@@ -153,7 +162,7 @@ class HaltFile:
         self._mark = FileIO(name, "x", opener=lambda name, flags: os.open(name, flags, _PRIVATE))
         parent_only.add(self._mark)
         lock_descriptor(self._mark.fileno())
-        self.mark([], None, "")
+        self.mark([], None)
 
     def _complain(self, error: Exception) -> None:
         if not self._complained:
@@ -164,7 +173,7 @@ class HaltFile:
 
 
 def _encode(halts: list[Halt]) -> bytes:
-    return msgspec.json.encode(_Stored(_FORMAT, halts))
+    return msgspec.json.encode(_Stored(_FORMAT, halts), enc_hook=plain_value)
 
 
 def _read(path: Path) -> dict[str, Halt]:

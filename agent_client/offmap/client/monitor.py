@@ -14,7 +14,7 @@ from typing_extensions import Self
 
 from offmap.client.address import DEFAULT_URL
 from offmap.client.base import BaseMonitor
-from offmap.client.latch import Latch
+from offmap.client.latch import Latch, Stop
 from offmap.client.options import DEFAULT_MAX_GAP, Hook, Options, Store
 from offmap.client.shared_latch import Transport
 from offmap.client.websocket import WebSocketTransport
@@ -104,7 +104,7 @@ class Monitor(BaseMonitor):
         self._check_usable()
         wait_for_verdicts([self], 0)
         self._shared.answers.clear()
-        self._acting = False
+        self._acting, self._latest = False, Verdict(step=0)
         if self.halted:
             self._stop(self._held_verdict())
 
@@ -124,6 +124,8 @@ class Monitor(BaseMonitor):
         """Return once `on_halt` has ended, in whichever thread it runs."""
         if not verdict.halted:
             return verdict
+        if self._is_stopping_elsewhere() and self._stopping_thread == threading.get_ident():
+            self._end_stop(Stop.DUE)  # Ctrl-C came just before or after `on_halt`.
         if self._begin_stop():
             with self._stopping():
                 self._call_on_halt(verdict)

@@ -79,7 +79,7 @@ class SharedLatch:
         self.closed = False
         self._lock = threading.RLock()
         self._changed = threading.Condition(self._lock)
-        self._saving = threading.Lock()
+        self._saving = threading.RLock()
         self._saved = {halt.id: halt for halt in self.file.active()}
         self._unsaved = False
         threading.Thread(target=self._watch, name="offmap-watchdog", daemon=True).start()
@@ -157,10 +157,10 @@ class SharedLatch:
 
     def _pass_on_changes(self) -> None:
         latch = self.state
+        if latch.changes:
+            self.file.mark(list(latch.standing.values()), latch.silence_id if latch.in_episode else None)
         while latch.changes:
             change = latch.changes[0]
-            vanished_id = latch.silence_id if latch.in_episode else None
-            self.file.mark(list(latch.standing.values()), vanished_id, self._options.agent)
             if change is Change.HALTS:
                 self._unsaved = True
                 self._changed.notify_all()

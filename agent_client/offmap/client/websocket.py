@@ -67,13 +67,13 @@ class WebSocketTransport:
     def open_halt_file(self) -> HaltFile:
         options = self._options
         try:
-            return HaltFile.open(options.store, f"{service_identity(self._dialer.url)} {options.agent}")
+            return HaltFile.open(options, f"{service_identity(self._dialer.url)} {options.agent}")
         except Unwritable as error:
             if options.store is not None:
                 raise
             # A container often has no writable home, and the service keeps every halt that it hears of.
             log.warning("agent %r: %s", options.agent, error)
-            return HaltFile()
+            return HaltFile(options.agent)
 
     def open(self, latch: SharedLatch) -> Future[None]:
         self._latch = latch

@@ -3,7 +3,7 @@
 import secrets
 import time
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 from offmap.errors import InputError
 from offmap.protocol.finding import Finding
@@ -60,6 +60,11 @@ class Halt:
     detector: str | None = None
     """The digest of the model and calibration that raised it."""
     finding: Finding | None = None
+
+
+def plain_value(value: Any) -> object:
+    """For msgspec, which takes neither NumPy's scalars nor subclasses of str."""
+    return value.item() if hasattr(value, "item") else "".join(value) if isinstance(value, str) else repr(value)
 
 
 def check_name(name: object, what: str) -> None:

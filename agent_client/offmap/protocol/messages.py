@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from offmap.errors import InputError
 from offmap.protocol.finding import Finding
-from offmap.protocol.halt import MAX_NAME, MAX_REASON, Cause, Halt
+from offmap.protocol.halt import MAX_NAME, MAX_REASON, Cause, Halt, plain_value
 from offmap.spaces import Spaces
 
 VERSION = 1
@@ -172,7 +172,7 @@ class _Versioned(Struct):
 FromAgent: TypeAlias = Step | Idle | Restore | Claim | Confirm | Evidence
 FromService: TypeAlias = Welcome | Refusal | Reply | Notice
 
-_pack = msgspec.msgpack.Encoder().encode
+_pack = msgspec.msgpack.Encoder(enc_hook=plain_value).encode
 _from_agent = msgspec.msgpack.Decoder(FromAgent)
 _from_service = msgspec.msgpack.Decoder(Reply | Notice)
 _items = msgspec.msgpack.Decoder(Annotated[list[Item], Meta(max_length=MAX_FRAME_BYTES // 32)])
@@ -181,7 +181,7 @@ _MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 def encode(message: Hello | FromAgent | FromService) -> str | bytes:
     if isinstance(message, Hello | Welcome | Refusal):
-        return msgspec.json.encode(message).decode()
+        return msgspec.json.encode(message, enc_hook=plain_value).decode()
     return _pack(message)
 
 

@@ -58,7 +58,7 @@ class _LocalTransport:
             spaces = self._model.spaces
             keys = sorted((name, key.source_shape or key.shape) for name, key in spaces.observations.items())
             identity += f" {keys} {len(spaces.actions.low)}"
-        return HaltFile.open(self._options.store, identity, _KEPT_CLEARED)
+        return HaltFile.open(self._options, identity, _KEPT_CLEARED)
 
     def open(self, latch: SharedLatch) -> Future[None]:
         self._latch = latch
