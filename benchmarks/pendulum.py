@@ -7,34 +7,34 @@ from statistics import fmean
 from tempfile import TemporaryDirectory
 
 import click
-import numpy as np
 
 from offmap_models.detection.budget import DEFAULT_RATE, Budget
-from offmap_models.detection.fitting import fit_thresholds
+from offmap_models.detection.fitting import fit_rule
+from offmap_models.engines.selection import open_engine
 from offmap_models.importers.runs import import_run
 from offmap_models.importers.settings import Flags
 from offmap_models.logs.episode import Episode
 from offmap_models.logs.formats import find_episodes
 from offmap_models.monitoring.detector import Detector
 from offmap_models.monitoring.replay import replay_with
-from offmap_models.scores.patches import score_floors
 from offmap_models.storage.model_folder import Model
 from offmap_models.training.calibration import calibrate_source
+from offmap_models.training.cross_fitting import cross_fit
 
 FOLDS = 4
 BUDGET = Budget(DEFAULT_RATE)
 
 
 def detectors(model: Model, episodes: Sequence[Episode]) -> dict[str, Detector]:
-    """The rule as `offmap calibrate` fits it, and the same rule fitted without one channel."""
+    """The rule as `offmap calibrate` fits it, and the same rule fitted without the linear prediction."""
     full = calibrate_source(model, episodes, BUDGET)
-    detector = Detector(replace(model, calibrations={"model": full}))
-    channels = tuple(name for name in full.channels if name != "features.linear_worst")
-    results = replay_with(detector, episodes, explain=False)
-    values = [np.column_stack([result.scores[name] for name in channels]) for result in results]
-    thresholds = fit_thresholds(values, BUDGET, floors=score_floors(channels))
-    reduced = replace(full, channels=channels, thresholds=thresholds)
-    return {"with": detector, "without": Detector(replace(model, calibrations={"model": reduced}))}
+    crossed = cross_fit(open_engine(model, 0), model.spaces, episodes)
+    kept = [index for index, spec in enumerate(crossed.specs) if spec.may_halt and spec.side != "linear"]
+    specs = [crossed.specs[index] for index in kept]
+    thresholds, _ = fit_rule([scores[:, kept] for scores in crossed.scores], BUDGET, specs)
+    reduced = replace(full, channels=tuple(spec.name for spec in specs), thresholds=thresholds)
+    calibrations = {"with": full, "without": reduced}
+    return {name: Detector(replace(model, calibrations={"model": each})) for name, each in calibrations.items()}
 
 
 def halts(detector: Detector, episodes: Sequence[Episode]) -> list[int]:

@@ -8,6 +8,7 @@ from torch.nn.functional import avg_pool2d, one_hot
 
 from offmap.spaces import Array
 from offmap_models.detection.calibrated_rule import CalibratedRule
+from offmap_models.scores.latent import graph_specs
 from offmap_models.storage.model_folder import Model
 from offmap_models.worlds.rssm import RSSM
 
@@ -19,8 +20,10 @@ class PlainScorer:
         world, calibration = model.load().to(device), model.calibrations["model"]
         assert isinstance(world, RSSM)
         self._world, self._device, self._channels = world, device, calibration.channels
-        self._rule = CalibratedRule(self._channels, self._channels, calibration.thresholds)
-        self._scales = {name: torch.tensor(each, device=device) for name, each in calibration.patch_scales.items()}
+        self._rule = CalibratedRule(graph_specs(self._channels, ["image"]), self._channels, calibration.thresholds)
+        self._scales = {
+            name: torch.tensor(each, device=device).float() for name, each in calibration.fits["image"].items()
+        }
         self._agents: dict[str, tuple[Tensor, Array, int]] = {}
 
     def _post(self, h: Tensor, image: Tensor) -> OneHotCategorical:
@@ -53,6 +56,8 @@ class PlainScorer:
             scores[f"image.{side}_worst"] = patches.max().item()
             scores[f"image.{side}_local"] = (patches / self._scales[f"image.{side}"]).max().item()
         scores["image.post_least"] = patches.min().item()
-        sums, cusum = self._rule.advance(sums, np.array([[scores[name] for name in self._channels]]), np.array([row]))
+        sums, cusum, _ = self._rule.advance(
+            sums, np.array([[scores[name] for name in self._channels]]), np.array([row])
+        )
         self._agents[agent] = states["post"], sums, row + 1
         return scores | {"cusum": float(cusum[0])}

@@ -82,8 +82,8 @@ def test_a_tiny_benchmark_runs_every_method_and_resumes(bench, cli, tmp_path):
     assert "is damaged" in cli("bench", "report", folder, "--out", tmp_path / "again").err
 
 
-def assert_the_service_would_agree(folder):
-    model, scores = open_model(folder / "small/model"), Scores.open(folder / "small/scores.npz")
+def assert_the_service_would_agree(folder, arch="small"):
+    model, scores = open_model(folder / arch / "model"), Scores.open(folder / arch / "scores.npz")
     calibration = calibrate_source(model, find_episodes([folder / "episodes/calibration"]), Budget(0.2))
     detector, ours = Detector(replace(model, calibrations={"model": calibration})), next(methods(scores, 0.2))
     live = [each.fired.tolist() for each in replay_with(detector, find_episodes([folder / "episodes/dead"]))]
@@ -171,3 +171,12 @@ def test_a_dreamers_h_follows_its_episode_and_starts_afresh():
         assert first == pytest.approx(world.empty_history()[0].detach().numpy())
         assert not np.allclose(first, second)
         assert agent(None) in env.action_space
+
+
+def test_a_model_without_a_network_is_measured_as_the_service_would_run_it(bench, tmp_path):
+    flags = ["--arch", "none", "--max-steps", 60, "--baseline-updates", 0]
+    done = bench("Pendulum-v1", *flags)
+    assert done.status == 0, done.err
+    folder = tmp_path / "Pendulum-v1"
+    assert any(not spec.summed for spec in Scores.open(folder / "none/scores.npz").facts.specs)
+    assert_the_service_would_agree(folder, "none")

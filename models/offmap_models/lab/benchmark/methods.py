@@ -13,7 +13,6 @@ from offmap_models.detection.rules import KLBound, Rule
 from offmap_models.detection.surprise import Signals
 from offmap_models.lab.benchmark.playing import CALIBRATION
 from offmap_models.lab.benchmark.scores import OPEN_LOOP, ZEROS_BOUND, Scored, Scores
-from offmap_models.scores.latent import graph_specs
 
 # Of the three stored drifts, this one has the least delay, with misses, on the development environments.
 _RIQN_CUSUM = "riqn/cusum_0.3"
@@ -41,20 +40,22 @@ class Method(NamedTuple):
 def methods(scores: Scores, rate: float) -> Iterator[Method]:
     """Those that the scores allow: a model with no latent has no KL bound, and PEDM takes only vectors."""
     names, channels, calibration = scores.facts.names, scores.facts.channels, scores.groups[CALIBRATION]
-    specs = graph_specs(names, {name.removesuffix(".prior_mean") for name in names})
+    specs = scores.facts.all_specs()
 
     def calibrated(name: str, source: str, chosen: Sequence[str], averages: bool = True) -> Method:
         columns = [names.index(channel) for channel in chosen]
         nominal = [each.values[:, columns] for each in calibration]
-        thresholds = fit_rule(
-            nominal, Budget(rate), [specs[column] for column in columns], averages=averages
-        ).thresholds
-        signals = Signals(thresholds.references)
+        thresholds, _ = fit_rule(nominal, Budget(rate), [specs[column] for column in columns], averages=averages)
+        rule, signals = CalibratedRule(specs, chosen, thresholds), Signals(thresholds.references)
 
         def largest_surprise(values: Array) -> Array:
             return np.asarray(signals(values[:, columns], np.arange(len(values)))[:, 0].max(1))
 
-        decide = _stepped(CalibratedRule(specs, chosen, thresholds), largest_surprise)
+        def nearness(values: Array) -> Array:
+            """Of each step alone. A channel with a plain limit has no surprise."""
+            return rule.advance(np.zeros((len(values), rule.memory_size)), values, np.arange(len(values)))[2]
+
+        decide = _stepped(rule, nearness if thresholds.plain else largest_surprise)
         return Method(name, source, decide, thresholds.blocks)
 
     def bound(name: str, column: str) -> Method:

@@ -1,7 +1,9 @@
 """Every method's raw scores on one suite's episodes. All tables and plots are made from this file alone."""
 
+import sys
 import zlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 from zipfile import BadZipFile
@@ -13,7 +15,9 @@ from offmap.errors import InputError
 from offmap.files import write_atomically
 from offmap.protocol.episode_file import METADATA_ARRAY, encode
 from offmap.spaces import Array
+from offmap_models.detection.spec import ScoreSpec
 from offmap_models.lab.benchmark.suites import Suite
+from offmap_models.scores.latent import graph_specs
 
 SCORES_FILE = "scores.npz"
 SCORES_FORMAT = 1
@@ -37,6 +41,19 @@ class Facts:
     channels: tuple[str, ...]
     names: tuple[str, ...]
     lengths: dict[str, list[int]]
+    specs: tuple[ScoreSpec, ...] = ()
+    """Of the model's scores. Files from before score sources have none."""
+
+    def all_specs(self) -> tuple[ScoreSpec, ...]:
+        """One for each of `names`. A score with no stored spec is summed, as a graph's own scores are."""
+        stored = {spec.name: spec for spec in self.specs}
+        images = [name.removesuffix(".post_least") for name in self.names if name.endswith(".post_least")]
+        return tuple(stored.get(spec.name, spec) for spec in graph_specs(self.names, images))
+
+
+def storable(specs: Sequence[ScoreSpec]) -> tuple[ScoreSpec, ...]:
+    """JSON has no infinity."""
+    return tuple(replace(spec, floor=max(float(spec.floor), -sys.float_info.max)) for spec in specs)
 
 
 class Scored(NamedTuple):

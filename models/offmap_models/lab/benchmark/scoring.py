@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from offmap.errors import InputError
 from offmap.spaces import Array, Spaces, Steps
 from offmap_models.engines.eager import EagerEngine, torch_device
 from offmap_models.engines.export import export
@@ -25,13 +26,21 @@ from offmap_models.lab.baselines.pedm import PEDM
 from offmap_models.lab.baselines.riqn import RIQN
 from offmap_models.lab.benchmark.playing import CALIBRATION, NOMINAL, NOVEL_COLUMN, TRAINING
 from offmap_models.lab.benchmark.probes import Probed
-from offmap_models.lab.benchmark.scores import OPEN_LOOP, SCORES_FILE, SCORES_FORMAT, ZEROS_BOUND, Facts, Scored, Scores
+from offmap_models.lab.benchmark.scores import (
+    SCORES_FILE,
+    SCORES_FORMAT,
+    Facts,
+    Scored,
+    Scores,
+    storable,
+)
 from offmap_models.lab.benchmark.suites import Suite
 from offmap_models.loading.open_model import open_model
 from offmap_models.logs.episode import Episode
 from offmap_models.logs.formats import find_episodes
 from offmap_models.monitoring.episode_batches import BATCH_EPISODES, EpisodeCursor, run_batched
 from offmap_models.scores.graph import ScoringGraph
+from offmap_models.scores.graph_io import Engine
 from offmap_models.scores.scorer import Scorer
 from offmap_models.storage.model_folder import Model
 from offmap_models.training.cross_fitting import cross_fit
@@ -39,6 +48,7 @@ from offmap_models.training.effort import Effort
 from offmap_models.training.fitting import TRAINING_LOG, train
 from offmap_models.training.spaces import infer_spaces
 from offmap_models.worlds.families import PRESETS
+from offmap_models.worlds.interface import WorldModel
 from offmap_models.worlds.latent import LatentModel
 from offmap_models.worlds.rssm import RSSM
 
@@ -67,37 +77,35 @@ def measure(job: Job) -> None:
     groups = {name: find_episodes([job.episodes / name]) for name in (CALIBRATION, NOMINAL, *job.suite.novelties)}
     training, device = find_episodes([job.episodes / TRAINING]), torch_device(job.device)
     model = open_model(job.model) if job.model else _trained(job, training)
-    world, engine = model.load(), open_engine(model, 0)
-    fitted = cross_fit(engine, model.spaces, groups[CALIBRATION])
-    graph = ScoringGraph(Probed(world) if isinstance(world, LatentModel) else world, 0)
-    fused = device.type == "cpu" and isinstance(world, RSSM)
-    scorer = Scorer(OnnxEngine(export(graph)) if fused else EagerEngine(graph, device), model.spaces, fitted.fits)
+    world, engine = model.load() if model.has_network else None, open_engine(model, 0)
+    crossed = cross_fit(engine, model.spaces, groups[CALIBRATION])
+    served = Scorer(engine, model.spaces, crossed.fits)
+    scorer = Scorer(_probing_engine(world, device), model.spaces, crossed.fits) if world is not None else served
+    if not scorer.specs:
+        raise InputError(f"--arch {job.arch} gives no score for {job.suite.name}: choose another")
     episodes = [episode for group in groups.values() for episode in group]
     steps = [_steps(episode, model.spaces) for episode in episodes]
     columns = [_run(scorer, steps, _GPU_BATCH if device.type == "cuda" else BATCH_EPISODES)]
-    # The limits must come from scores that were not fitted on the same episodes.
-    places = [scorer.names.index(spec.name) for spec in fitted.specs]
-    for own, unfitted in zip(columns[0], fitted.scores, strict=False):
-        own[:, places] = unfitted
+    # The calibration episodes come first. Their scores must come from sources that were fitted on other episodes.
+    places = [scorer.names.index(spec.name) for spec in crossed.specs]
+    for values, held_out in zip(columns[0], crossed.scores, strict=False):
+        values[:, places] = held_out
     timed = [each[:_TIMED_ROWS] for each in steps[:_TIMED_EPISODES]]
-    served = Scorer(engine, model.spaces, fitted.fits)
-    names, microseconds = (
-        list(scorer.names),
-        {"model": _microseconds(partial(_run, served, timed, BATCH_EPISODES), timed)},
-    )
+    names = list(scorer.names)
+    microseconds = {"model": _microseconds(partial(_run, served, timed, BATCH_EPISODES), timed)}
     if job.baseline_updates:
         torch.manual_seed(job.seed)
         sample = Sample(list(_head(training, model.spaces, _BASELINE_VALUES)), model.spaces, device)
         baselines = dict(_baselines(sample, job.baseline_updates))
-        keys, values = _run_baselines(baselines, sample, steps)
-        names, columns = names + keys, [*columns, values]
+        keys, baseline_values = _run_baselines(baselines, sample, steps)
+        names, columns = names + keys, [*columns, baseline_values]
         rows = Rows(*(part.cpu() for part in sample.flatten(steps[0])))
         with torch.no_grad():
-            microseconds |= {
-                name: _microseconds(partial(each.cpu(), rows), steps[:1]) for name, each in baselines.items()
-            }
-    scored = map(
-        Scored, map(np.column_stack, zip(*columns, strict=True)), map(partial(_column, NOVEL_COLUMN), episodes)
+            for name, baseline in baselines.items():
+                microseconds[name] = _microseconds(partial(baseline.cpu(), rows), steps[:1])
+    scored = (
+        Scored(np.column_stack(parts), _column(NOVEL_COLUMN, episode))
+        for episode, *parts in zip(episodes, *columns, strict=True)
     )
     origin, log = model.description.origin, model.folder / TRAINING_LOG
     facts = Facts(
@@ -105,26 +113,32 @@ def measure(job: Job) -> None:
         suite=job.suite,
         arch=job.arch,
         hardware=_hardware(device),
-        parameters=sum(parameter.numel() for parameter in world.parameters()),
+        parameters=0 if world is None else sum(parameter.numel() for parameter in world.parameters()),
         state_size=served.state_size,
         training={name: origin[name] for name in ("steps", "updates", "seconds") if name in origin},
         training_log=log.read_text() if log.exists() else "",
         mean_return=float(np.mean([_column("reward", episode).sum() for episode in groups[NOMINAL]])),
         microseconds=microseconds,
-        channels=tuple(name for name in scorer.names if name not in ("kl_bound", ZEROS_BOUND, OPEN_LOOP)),
+        channels=tuple(spec.name for spec in served.specs if spec.may_halt),
         names=tuple(names),
         lengths={name: [episode.rows for episode in group] for name, group in groups.items()},
+        specs=storable(served.specs),
     )
-    Scores(facts, {name: [next(scored) for _ in group] for name, group in groups.items()}).save(
-        job.folder / SCORES_FILE
-    )
+    by_group = {name: [next(scored) for _ in group] for name, group in groups.items()}
+    Scores(facts, by_group).save(job.folder / SCORES_FILE)
+
+
+def _probing_engine(world: WorldModel, device: torch.device) -> Engine:
+    """With the benchmark's own scores added, where the model has a latent state."""
+    graph = ScoringGraph(Probed(world) if isinstance(world, LatentModel) else world, 0)
+    return OnnxEngine(export(graph)) if device.type == "cpu" and isinstance(world, RSSM) else EagerEngine(graph, device)
 
 
 def _trained(job: Job, episodes: list[Episode]) -> Model:
     kept, scratch = job.folder / "model", job.folder / "training"
     if not kept.exists():
         scratch.mkdir(exist_ok=True)
-        spaces, preset = infer_spaces(episodes), PRESETS[job.arch]
+        spaces, preset = infer_spaces(episodes, encoder=job.arch == "pretrained"), PRESETS[job.arch]
         train(episodes, spaces, preset, job.effort, scratch, device=job.device, seed=job.seed, half=True).save(kept, {})
         shutil.rmtree(scratch)
     return open_model(kept)
