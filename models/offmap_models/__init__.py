@@ -1,5 +1,6 @@
 """World models, their scores, and the rule that halts an agent."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -7,6 +8,9 @@ if TYPE_CHECKING:
     from offmap_models.loading.conformance import NonConformant, check_world_model
     from offmap_models.monitoring.local import LocalMonitor
     from offmap_models.worlds.interface import Prediction, WorldModel
+
+# ONNX Runtime otherwise reports its use to Microsoft, and stores a device id. This must precede its import.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Lazy, so that serving a cached graph never imports torch.
 _HOMES = {

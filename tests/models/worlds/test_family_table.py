@@ -84,8 +84,9 @@ def test_without_a_network_actions_are_encoded_as_a_graph_encodes_them(tmp_path,
 
 
 WITHOUT_TORCH = """
-import sys
+import os, sys
 from pathlib import Path
+os.environ.pop("ORT_DISABLE_TELEMETRY")
 from offmap.cli import main
 from offmap.spaces import Actions, Key, Spaces
 from offmap_models.engines.selection import open_engine
@@ -101,7 +102,7 @@ except SystemExit as stopped:
 spaces = Spaces({"state": Key("vector", (3,))}, Actions("continuous", (-1,), (1,)))
 made = train([], spaces, PRESETS["none"], Effort(), Path(sys.argv[1]))
 assert open_engine(open_model(made.folder), 0).name == "none"
-assert "onnxruntime" not in sys.modules
+assert "onnxruntime" not in sys.modules and os.environ["ORT_DISABLE_TELEMETRY"] == "1"
 assert open_engine(open_model(sys.argv[2]), 0).name == "onnx"
 assert "torch" not in sys.modules
 """
