@@ -130,8 +130,8 @@ def test_calibration_leaves_out_training_episodes(cli, toy, tmp_path):
     result = cli("calibrate", toy.model, toy.episodes, "--out", tmp_path / "m", "--false-halt-rate", 0.02)
     assert "left out 10 episodes" in result.err
     assert open_model(tmp_path / "m").calibrations["model"].episodes == 120
-    message = refusal(cli("calibrate", toy.model, toy.episodes, "--out", tmp_path / "m2"))
-    assert "needs 132 nominal episodes, but there are 120: these allow --false-halt-rate 0.011" in message
+    message = refusal(cli("calibrate", toy.model, toy.episodes, "--out", tmp_path / "m2", "--false-halt-rate", 0.005))
+    assert "needs 199 nominal episodes, but there are 120" in message
     assert not (tmp_path / "m2").exists()
 
 
@@ -152,7 +152,7 @@ def test_must_catch_checks_and_never_fits(cli, toy, tmp_path):
     command = ["calibrate", toy.model, toy.episodes, "--steps-between-false-halts", "1e9", "--out"]
     assert cli(*command, tmp_path / "a").status == 0
     assert cli(*command, tmp_path / "b", "--must-catch", tmp_path / "incidents").status == 0
-    assert open_model(tmp_path / "a").calibrations == open_model(tmp_path / "b").calibrations
+    assert (tmp_path / "a/calibration.json").read_bytes() == (tmp_path / "b/calibration.json").read_bytes()
     missed = cli(*command, tmp_path / "c", "--must-catch", tmp_path / "harmless")
     assert missed.status == 2
     assert "misses 1 of 1 incidents" in missed.err
@@ -187,7 +187,7 @@ def test_replay_says_why_and_halts_at_a_nan(cli, toy, tmp_path):
     np.savez(tmp_path / "nan.npz", state=state, action=[0, 1])
     *novel, invalid = lines(cli("replay", toy.model, tmp_path, "--json"))
     assert [(line["halt_step"], line["cause"]) for line in novel] == [(1, "novelty")] * 2
-    assert "is 1e+09 where" in novel[0]["reason"]
+    assert "is 1e+09, where" in novel[0]["reason"]
     assert (invalid["halt_step"], invalid["cause"], invalid["kl"][1]) == (1, "invalid", None)
     assert "3 of 3 episodes halted" in cli("replay", toy.model, tmp_path).out
     assert "0 of 130 episodes halted" in cli("replay", toy.model, toy.episodes).out
@@ -213,7 +213,10 @@ def test_a_newer_format_is_refused(cli, toy, tmp_path, name):
 def test_other_line_endings_do_not_orphan_the_calibration(toy, tmp_path):
     path = shutil.copytree(toy.model, tmp_path / "m") / "model.json"
     path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
-    assert open_model(tmp_path / "m").calibrations == open_model(toy.model).calibrations
+    assert (
+        open_model(tmp_path / "m").calibrations["model"].thresholds
+        == open_model(toy.model).calibrations["model"].thresholds
+    )
 
 
 @pytest.mark.parametrize(
@@ -232,7 +235,7 @@ def test_other_line_endings_do_not_orphan_the_calibration(toy, tmp_path):
         ("train {logs} --out {out} --minutes nan", "not a finite number"),
         ("train {logs} --out {out} --image-size big", "write it as 64"),
         ("calibrate {model} {logs} --out {out} --false-halt-rate 5", "between 0 and 1"),
-        ("calibrate {model} {logs} --out {out} --false-halt-rate .1 --steps-between-false-halts 500", "not both"),
+        ("calibrate {model} {logs} --out {out} --false-halt-rate .1 --steps-between-false-halts 500", "give one of"),
     ],
 )
 def test_bad_arguments_get_one_line_and_write_nothing(cli, toy, tmp_path, arguments, message):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from scipy import stats
 
+from offmap.protocol.episode_file import METADATA_ARRAY, encode
 from offmap.spaces import Actions, Key, Spaces
 from offmap_models.detection.budget import Budget
 from offmap_models.drills.catches import catches, false_halts_allowed
@@ -78,8 +79,19 @@ def test_a_tiny_benchmark_runs_every_method_and_resumes(bench, cli, tmp_path):
 
     assert cli("bench", "report", folder, "--out", tmp_path / "again", "--false-halt-rate", 0.2).status == 0
     assert (tmp_path / "again/novelty.json").read_text() == (tmp_path / "novelty.json").read_text()
+    without_specs(scores)
+    assert cli("bench", "report", folder, "--out", tmp_path / "older", "--false-halt-rate", 0.2).status == 0
+    assert (tmp_path / "older/novelty.json").read_text() == (tmp_path / "novelty.json").read_text()
     scores.write_bytes(scores.read_bytes()[:100])
     assert "is damaged" in cli("bench", "report", folder, "--out", tmp_path / "again").err
+
+
+def without_specs(path):
+    """As the first release wrote its scores."""
+    with np.load(path) as file:
+        arrays, facts = {name: file[name] for name in ("values", "novel")}, json.loads(str(file[METADATA_ARRAY]))
+    del facts["specs"]
+    path.write_bytes(encode(arrays, facts))
 
 
 def assert_the_service_would_agree(folder, arch="small"):
@@ -95,7 +107,7 @@ def assert_the_service_would_agree(folder, arch="small"):
     ("args", "complaint"),
     [
         (["Nowhere-v0"], "cannot make Nowhere-v0"),
-        ([TOY, "--calibration-episodes", 3], "needs 6 calibration episodes"),
+        ([TOY, "--calibration-episodes", 3], "needs 4 calibration episodes"),
         ([TOY, "--onset", 50], "changed nothing"),
         ([TOY, "--onset", 500], "must come before"),
         ([TOY, "--policy", "balancing"], "needs the shipped task cartpole"),
