@@ -1,5 +1,6 @@
 """Which command drives which reading. Datasets differ in their order, number and units, so it is learned."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -67,9 +68,13 @@ def _line(commands: Array, readings: Array) -> tuple[float, float]:
 
 
 def _namesakes(spaces: Spaces) -> Array:
-    """[features, commands]: whether they have the same name."""
-    names = spaces.actions.names or [None] * len(spaces.actions.low)
-    return np.array([[feature == name for name in names] for feature in feature_names(spaces)])
+    """[features, commands]: whether the command's name holds the feature's, as `cmd_pitch` holds `pitch`."""
+    commands = [_words(name) for name in spaces.actions.names or [""] * len(spaces.actions.low)]
+    return np.array([[bool(words) and words <= each for each in commands] for words in map(_words, feature_names(spaces))])
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", name.lower()))
 
 
 def _correlation(readings: Array, commands: Array) -> Array:

@@ -39,7 +39,7 @@ _ALL = tuple(range(at.SHARED_INPUTS))
 HORIZONS = (
     Horizon(None, np.r_[_COMMANDED[:-8], at.READINGS], _ALL),
     Horizon(at.SHORT_AVERAGE, _COMMANDED[:-4], _ALL),
-    Horizon(at.LONG_AVERAGE, np.r_[_COMMANDED[:-8], _COMMANDED[-4:]], (at.SLOW_LEVEL,)),
+    Horizon(at.LONG_AVERAGE, np.r_[_COMMANDED[:-8], _COMMANDED[-4:]], ()),
     Horizon(at.SMOOTH_COMMAND, np.delete(_COMMANDED[:-8], at.SMOOTH_COMMAND), ()),
 )
 
@@ -57,7 +57,7 @@ def suits(spaces: Spaces, lengths: Array, share: float = 1) -> bool:
 def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
     if not applies(spaces, nominal):
         return None
-    pieces, periods = _pieces(spaces, nominal), feature_periods(spaces)
+    (pieces, firsts), periods = _pieces(spaces, nominal), feature_periods(spaces)
     drivers = find_drivers(spaces, pieces)
     readings, commands = (np.concatenate(part) for part in zip(*pieces, strict=True))
     spread = np.where(periods > 0, np.minimum(readings.std(0), periods / 8), readings.std(0))
@@ -67,7 +67,7 @@ def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
     signals = np.c_[commands, readings]
     fitted = drivers._asdict() | {"backlash": backlash, "low": signals.min(0), "high": signals.max(0), "spread": spread}
     history = load_history(spaces, fitted)
-    regressions = _Regressions(_sample(history, pieces, spaces.rate), drivers, history.signal_periods)
+    regressions = _Regressions(_sample(history, pieces, firsts, spaces.rate), drivers, history.signal_periods)
     fits = [[regressions.fit(horizon, feature) for feature in range(len(periods))] for horizon in HORIZONS]
     fitted |= {name: np.array([[each[name] for each in row] for row in fits]) for name in fits[0][0]}
     fitted["scale"][..., 0] += np.outer(_LEAST_ERRORS, spread)
@@ -82,38 +82,43 @@ def load_history(spaces: Spaces, fitted: Fit) -> History:
     return History(spaces, drivers_of(fitted), fitted["backlash"], fitted["low"], fitted["high"])
 
 
-def scale_inputs(speeds: Array, activity: Array, predicted: Array) -> Array:
+def scale_inputs(speeds: Array, unrest: Array, predicted: Array) -> Array:
     """What the size of an error grows with, along the first axis. The other axes are those of `predicted`."""
-    return np.array(np.broadcast_arrays(1, *speeds, activity, np.abs(predicted)), np.float32)
+    return np.array(np.broadcast_arrays(1, *speeds, *unrest, np.abs(predicted)), np.float32)
 
 
-def _pieces(spaces: Spaces, nominal: Sequence[Run]) -> list[tuple[Array, Array]]:
-    """The readings and commands of an even sample of stretches, which are short enough to be stepped side by side."""
+def _pieces(spaces: Spaces, nominal: Sequence[Run]) -> tuple[list[tuple[Array, Array]], Array]:
+    """The readings and commands of an even sample of stretches, longest first, and the row that each begins at.
+
+    They are short enough to be stepped side by side.
+    """
     stretch = at.stretch(spaces.rate)
-    length, pieces = int(_PIECE_ROWS * stretch), []
-    for run in nominal:
+    length, shortest = int(_PIECE_ROWS * stretch), int(2 * SETTLING_ROWS * stretch) + 15
+    places = [(run, start) for run in nominal for start in range(1, len(run.steps) - shortest, length)]
+    places = places[:: -(-sum(len(run.steps) for run in nominal) // int(_MOST_STEPPED_ROWS * stretch))]
+    places.sort(key=lambda place: -min(length, len(place[0].steps) - place[1]))
+    pieces = []
+    for run, start in places:
         both = run.prediction["observed"], commands_of(spaces, run.steps, run.prediction)
-        starts = range(1, len(run.steps) - int(2 * SETTLING_ROWS * stretch) - 15, length)
-        pieces += [[part[start : start + length] for part in both] for start in starts]
-    stride = -(-sum(len(readings) for readings, _ in pieces) // int(_MOST_STEPPED_ROWS * stretch))
-    return [(np.array(readings, float), np.array(commands, float)) for readings, commands in pieces[::stride]]
+        readings, commands = (np.array(part[start : start + length], float) for part in both)
+        pieces.append((readings, commands))
+    return pieces, np.array([start for _, start in places])
 
 
-def _sample(history: History, pieces: Sequence[tuple[Array, Array]], rate: float | None) -> Inputs:
-    pieces = sorted(pieces, key=lambda piece: -len(piece[0]))
+def _sample(history: History, pieces: Sequence[tuple[Array, Array]], firsts: Array, rate: float | None) -> Inputs:
     lengths = np.array([len(readings) for readings, _ in pieces])
     starts = np.cumsum(lengths) - lengths
     readings, commands = (np.concatenate(part, dtype=np.float32) for part in zip(*pieces, strict=True))
     share = min(_MOST_ROWS, max(_MOST_VALUES // history.state_size, 2000)) / lengths.sum()
     state, rng, kept = np.zeros((len(pieces), history.state_size), np.float32), np.random.default_rng(0), []
-    for row in range(1, lengths[0]):
-        now = starts[lengths > row] + row
-        state, inputs = history.step(
-            state[: len(now)], commands[now], readings[now], readings[now - 1], np.full(len(now), row)
-        )
-        if row >= SETTLING_ROWS * at.stretch(rate):
-            chosen = rng.random(len(now)) < share
-            kept.append([part[chosen] for part in inputs])
+    for offset in range(1, lengths[0]):
+        now = starts[lengths > offset] + offset
+        rows = np.ones(len(now), int) if offset == 1 else firsts[: len(now)] + offset
+        state, inputs = history.step(state[: len(now)], commands[now], readings[now], readings[now - 1], rows)
+        # A stretch from the middle of an episode has forgotten its made-up start only much later.
+        settled = offset >= at.stretch(rate) * np.where(firsts[: len(now)] == 1, SETTLING_ROWS, 2 * at.LONG)
+        chosen = settled & (rng.random(len(now)) < share)
+        kept.append([part[chosen] for part in inputs])
     return Inputs(*map(np.concatenate, zip(*kept, strict=True)))
 
 
@@ -196,7 +201,7 @@ class _Regressions:
     def _fit_scale(self, feature: int, errors: Array, predicted: Array) -> tuple[Array, Array]:
         from scipy.optimize import nnls
 
-        inputs = scale_inputs(self._inputs.speeds[..., feature].T, self._inputs.activity, predicted).astype(float)
+        inputs = scale_inputs(self._inputs.speeds[..., feature].T, self._inputs.unrest.T, predicted).astype(float)
         # A reading's own recent speed would excuse a fault. Its slow speed is used only where no command tells more.
         inputs[1 + at.RECENT_SPEED] = 0
         inputs[2 + at.RECENT_SPEED] *= self._drivers.command[feature] < 0

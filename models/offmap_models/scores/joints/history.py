@@ -36,12 +36,15 @@ def gains(rate: float | None, *spans: float) -> Array:
 
 
 class Inputs(NamedTuple):
-    """`own` is [batch, inputs, features], and `move` is what has to be predicted from it."""
+    """`own` is [batch, inputs, features], and `move` is what has to be predicted from it.
+
+    `unrest` is how much all commands move, and two measures of how recently the episode began.
+    """
 
     own: Array
     shared: Array
     speeds: Array
-    activity: Array
+    unrest: Array
     move: Array
 
 
@@ -63,6 +66,7 @@ class History:
         self._take = np.array([1, 0, one, one * one, *slower], np.float32)[:, None]
         self._smoothing = gains(spaces.rate, 2, SHORT, LONG)[:, None]
         self._speed_gains = gains(spaces.rate, 2, 8, 30, 4, 30)[:, None]
+        self._start_gains = gains(spaces.rate, 30, 150)
         self._split = (OWN_INPUTS + SPEEDS) * self._features
         self.state_size = self._split + 4 * len(self.signal_periods)
 
@@ -91,9 +95,9 @@ class History:
         levels = np.stack([now, now - leads[:, 2]], 1)
         shared = np.concatenate([np.minimum(np.maximum(levels, self._low), self._high), leads], 1)
         move = wrapped(observed - previous, self._periods)
-        inputs = Inputs(
-            own, shared.reshape(batch, -1), speeds, np.abs(leads[:, 1, : self._commands]) @ self._activity, move
-        )
+        activity = np.abs(leads[:, 1, : self._commands]) @ self._activity
+        unrest = np.concatenate([activity[:, None], np.exp(-rows[:, None] * self._start_gains, dtype=np.float32)], 1)
+        inputs = Inputs(own, shared.reshape(batch, -1), speeds, unrest, move)
 
         following = np.concatenate([own, speeds], 1)
         following[:, READINGS.start + 1 : READINGS.stop] = own[:, READINGS.start : READINGS.stop - 1]

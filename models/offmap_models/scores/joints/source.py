@@ -75,7 +75,7 @@ class JointScores:
         expected += np.einsum("bhfk,hfk->bhf", inputs.shared[:, fitted["picks"]], fitted["shared"])
         moves = expected.copy()
         moves[:, 1:3] -= inputs.own[:, at.SHORT_AVERAGE :]
-        growing = scale_inputs(inputs.speeds.swapaxes(0, 1)[:, :, None], inputs.activity[:, None, None], moves)
+        growing = scale_inputs(inputs.speeds.swapaxes(0, 1)[:, :, None], inputs.unrest.T[..., None, None], moves)
         return expected, np.einsum("kbhf,hfk->bhf", growing, fitted["scale"])
 
     def _step(self, state: Array, steps: Steps, rows: Array, prediction: Outputs) -> _Stepped:
