@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,8 +12,8 @@ from offmap.errors import InputError
 from offmap.spaces import Array
 from offmap_models.detection.budget import Budget, shortfall, threshold
 from offmap_models.detection.cusum import CUSUM, ONE_STEP, Sum, average
-from offmap_models.detection.limits import Tail, fit_limits, tail_of_score, tail_of_sum
-from offmap_models.detection.outliers import outliers
+from offmap_models.detection.limits import fit_limits, tail_of_score, tail_of_sum
+from offmap_models.detection.outliers import lasts, outliers
 from offmap_models.detection.spec import ScoreSpec
 from offmap_models.detection.surprise import Reference, Signals, fit_references
 from offmap_models.detection.thresholds import Thresholds, statistic_paths
@@ -29,11 +29,20 @@ _SPANS_AN_EPISODE = 3
 _SPANS_A_STREAM = 200
 # A stream is searched for outliers in stretches of this many blocks.
 _BLOCKS_A_STRETCH = 5
+_ABOVE_RARE_EVENTS = 2.0
 
 
 class _Block(NamedTuple):
     episode: int
     rows: slice
+
+
+class _Outlier(NamedTuple):
+    """`rest` holds the highest peaks of the episodes that are no outliers."""
+
+    blocks: list[int]
+    lasts: bool
+    rest: Array
 
 
 class FittedRule(NamedTuple):
@@ -64,11 +73,17 @@ def fit_rule(
     for index, block in enumerate(blocks):
         groups[regimes[block.episode]].append(index)
     peaks = channels.peaks(blocks, set())
-    stretches = [found for own in groups.values() for found in _outlying(channels.tails, blocks, own, peaks)]
+    found = [each for own in groups.values() for each in _outlying(channels, blocks, own, peaks)]
+    stretches = [each.blocks for each in found if each.lasts]
     if bad := {index for stretch in stretches for index in stretch}:
         peaks = channels.peaks(blocks, bad)
-        # An outlier still counts as an episode, so the budget stays backed. Usual peaks replace its own.
-        peaks[list(bad)] = np.median(peaks, axis=0)
+    least, usual = channels.least_limits, np.median(peaks, axis=0)
+    for each in found:
+        beyond = each.lasts | (peaks[each.blocks] > each.rest)
+        # A passing event raises the limits of the statistics that it reached, and no others.
+        least = least if each.lasts else np.maximum(least, (_ABOVE_RARE_EVENTS * peaks[each.blocks] * beyond).max(0))
+        # Usual peaks stand in for an outlier's, so that it still counts as an episode and the budget stays backed.
+        peaks[each.blocks] = np.where(beyond, usual, peaks[each.blocks])
     block_rows = sum(lengths) / len(blocks)
     rate = budget.rate_per_block(block_rows)
     fits = [
@@ -76,7 +91,7 @@ def fit_rule(
         for own in groups.values()
     ]
     level = max(fit.threshold for fit in fits)
-    limits = np.max([channels.least_limits, *(fit.values for fit in fits)], axis=0)
+    limits = np.max([least, *(fit.values for fit in fits)], axis=0)
     weights, summed = level / limits, len(channels.sums) * len(channels.summed)
     warning_level = threshold((peaks * weights).max(1), max(rate, min(0.5, _WARNING_FACTOR * rate)))
     thresholds = Thresholds(
@@ -110,6 +125,16 @@ class _Channels:
     def references(self, blocks: Sequence[_Block]) -> list[Reference]:
         values = np.concatenate([self._episodes[episode][rows][:, self.summed] for episode, rows in blocks])
         return fit_references(values, np.concatenate([np.r_[rows] for _, rows in blocks]), self._floors)
+
+    def beyond(self, block: _Block, signals: Signals, highs: Array) -> Array:
+        """For each row, whether a statistic that forgets quickly is above its high."""
+        values = self._episodes[block.episode][block.rows]
+        run = statistic_paths(self.sums, signals(values[:, self.summed], np.r_[block.rows]), values[:, self.plain])
+        quick = np.r_[
+            np.repeat([kind in (ONE_STEP, _AVERAGES[0]) for kind in self.sums], len(self.summed)),
+            [True] * len(self.plain),
+        ]
+        return np.asarray((run > highs)[:, quick.astype(bool)].any(1))
 
     def peaks(self, blocks: Sequence[_Block], left_out: set[int]) -> Array:
         """[blocks, statistics]. Each block's signals come from references that were fitted on other blocks."""
@@ -145,11 +170,18 @@ def _blocks(lengths: Sequence[int], budget: Budget) -> list[_Block]:
     return [_Block(episode, slice(*pair)) for episode, own in enumerate(edges) for pair in pairwise(own)]
 
 
-def _outlying(tails: Sequence[Tail], blocks: Sequence[_Block], indices: list[int], peaks: Array) -> list[list[int]]:
-    """Runs of blocks, each within one episode, that are not nominal."""
+def _outlying(channels: _Channels, blocks: Sequence[_Block], indices: list[int], peaks: Array) -> Iterator[_Outlier]:
+    """Runs of blocks, each within one episode, that are far from the others."""
     stretches: list[list[int]] = []
     for index in indices:
         if not blocks[index].rows.start or len(stretches[-1]) == _BLOCKS_A_STRETCH:
             stretches.append([])
         stretches[-1].append(index)
-    return [stretches[found] for found in outliers(tails, np.array([peaks[stretch].max(0) for stretch in stretches]))]
+    numbers, rest = outliers(channels.tails, np.array([peaks[stretch].max(0) for stretch in stretches]))
+    odd = {index for number in numbers for index in stretches[number]}
+    signals = Signals(channels.references([blocks[index] for index in indices if index not in odd])) if odd else None
+    for stretch in (stretches[number] for number in numbers):
+        first, last = blocks[stretch[0]], blocks[stretch[-1]]
+        assert signals is not None
+        beyond = channels.beyond(_Block(first.episode, slice(first.rows.start, last.rows.stop)), signals, rest)
+        yield _Outlier(stretch, lasts(beyond), rest)

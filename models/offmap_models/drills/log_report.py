@@ -41,10 +41,10 @@ def drill_lines(result: Drill) -> Iterator[str]:
         return
     within = f"{CATCH_SECONDS:g} s" if result.rate else f"{CATCH_SECONDS * ASSUMED_RATE:g} steps"
     yield f"staged faults, in copies of {result.episodes} nominal episodes (caught within {within}):"
-    yield f"  {'fault':<10}{'trials':>7}{'caught':>8}{'median delay':>14}{'named rightly':>15}  usual finding"
+    yield f"  {'fault':<16}{'trials':>7}{'caught':>8}{'median delay':>14}{'named rightly':>15}  usual finding"
     for name, trials in result.trials.items():
         facts = fault_facts(trials)
-        line = f"  {name:<10}{len(trials):>7}{facts['caught'] / len(trials):>8.0%}"
+        line = f"  {name:<16}{len(trials):>7}{facts['caught'] / len(trials):>8.0%}"
         if facts["caught"]:
             steps = facts["median_delay_steps"]
             delay = f"{steps / result.rate:.2f} s" if result.rate else f"{steps:g} steps"

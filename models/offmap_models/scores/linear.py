@@ -23,13 +23,12 @@ from offmap_models.scores.source import Fit, Outputs, Run, Traces
 
 _RIDGE = 1e-6
 _REFITS = 4
+_EXACT = 0.05
 
 
 def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
     example = nominal[0].prediction
-    scored_by_model = example["scores"].shape[1] or "prior" in example
-    # Beside the joints' own scores alone, this one would use much of the budget and name no kind of fault.
-    if "observed" not in example or (not scored_by_model and joints_apply(spaces, nominal)):
+    if "observed" not in example:
         return None
     regimes = [[run for run in nominal if run.regime == regime] for regime in sorted({run.regime for run in nominal})]
     samples = [transitions(runs, ["observed", "previous", "action_code"]) for runs in regimes]
@@ -37,6 +36,10 @@ def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
         *(fit_law(x, before, action, feature_periods(spaces)) for x, before, action in samples), strict=True
     )
     observed, previous, _ = samples[0]
+    exact = (scales[0] < _EXACT * (observed - previous).std(0)).any()
+    # An inexact law adds nothing to the joints' own scores. It would use much of the budget, and name no kind of fault.
+    if not (exact or example["scores"].shape[1] or "prior" in example) and joints_apply(spaces, nominal):
+        return None
     return {"weights": np.array(weights), "scales": np.array(scales), "repeat_rates": (observed == previous).mean(0)}
 
 

@@ -10,7 +10,7 @@ from offmap.protocol.messages import Source
 from offmap.spaces import Array
 from offmap_models.checks.states import h_lag
 from offmap_models.detection.budget import Budget, default_budget, shortfall
-from offmap_models.detection.fitting import FittedRule, fit_rule
+from offmap_models.detection.fitting import fit_rule
 from offmap_models.diagnosis.palette import learn_palettes
 from offmap_models.engines.selection import open_engine
 from offmap_models.logs.episode import Episode, piece_rows
@@ -18,7 +18,7 @@ from offmap_models.monitoring.replay import logs_h, replay
 from offmap_models.storage.calibration_file import Calibration
 from offmap_models.storage.model_folder import Model
 from offmap_models.training.cross_fitting import Fold, cross_fit
-from offmap_models.training.failures import CLEARLY, before_run_up, early_ends
+from offmap_models.training.failures import before_run_up, early_ends, failed
 from offmap_models.training.splitting import unseen
 
 logger = logging.getLogger(__name__)
@@ -104,18 +104,21 @@ def calibrate_with_folds(
         raise InputError(f"model {model.name} gives no score for these episodes: choose another --arch")
     specs, scores = [fitted.specs[column] for column in columns], [values[:, columns] for values in fitted.scores]
 
-    def rule_without_run_ups(failures: Sequence[int]) -> FittedRule:
-        kept = [before_run_up(each, model.spaces.rate) if i in failures else each for i, each in enumerate(scores)]
-        return fit_rule(scores if shortfall(list(map(len, kept)), budget) else kept, budget, specs, numbers)
+    def without_run_ups(ends: Sequence[int]) -> list[Array]:
+        kept = [before_run_up(each, model.spaces.rate) if i in ends else each for i, each in enumerate(scores)]
+        return scores if shortfall(list(map(len, kept)), budget) else kept
 
-    failures = early_ends(episodes)
-    rule = rule_without_run_ups(failures)
-    peaks = (path.max() for path in rule.thresholds.statistics(scores[index] for index in failures))
-    clear = [index for index, peak in zip(failures, peaks, strict=True) if peak > CLEARLY * rule.thresholds.threshold]
-    thresholds, outliers = rule if clear == failures else rule_without_run_ups(clear)
+    clear = ends = early_ends(episodes)
+    thresholds, outliers = fit_rule(kept := without_run_ups(ends), budget, specs, numbers)
+    if ends:
+        nominal = (each for index, each in enumerate(kept) if index not in dict(outliers))
+        usual = max(path.max() for path in thresholds.statistics(nominal))
+        clear = failed(ends, [path.max() for path in thresholds.statistics(scores[index] for index in ends)], usual)
+        if clear != ends:
+            thresholds, outliers = fit_rule(without_run_ups(clear), budget, specs, numbers)
     _name("end in a failure, whose run-up sets no limit", [episodes[index].name for index in clear])
     _name(
-        "are far from the others, and set no limit",
+        "seem to hold a fault, and set no limit",
         [_stretch(episodes[index], rows, scores[index]) for index, rows in outliers],
     )
     size = piece_rows(fitted.runs[0].steps.itemsize)

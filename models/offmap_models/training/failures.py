@@ -8,14 +8,23 @@ from offmap.spaces import Array
 from offmap_models.logs.episode import Episode
 
 _RUN_UP_SECONDS, _RUN_UP_ROWS = 2.0, 250
-CLEARLY = 1.5
-"""A run-up is a failure's if it passes the limits that hold without any run-ups by this factor."""
+_CLEARLY = 1.5
 
 
 def early_ends(episodes: Sequence[Episode]) -> list[int]:
     """The episodes that may have failed: a minority that terminated, and got no reward for it."""
     ended = [index for index, episode in enumerate(episodes) if _ends_unrewarded(episode)]
     return ended if 2 * len(ended) <= len(episodes) else []
+
+
+def failed(ends: Sequence[int], peaks: Sequence[float], usual: float) -> list[int]:
+    """Which of the early `ends` were failures, from their `peaks` and the highest peak outside all run-ups.
+
+    If most stand out, they all end alike. Otherwise the ending is a nominal one, unless it stands out clearly.
+    """
+    if 2 * sum(peak > usual for peak in peaks) >= len(ends):
+        return list(ends)
+    return [index for index, peak in zip(ends, peaks, strict=True) if peak > _CLEARLY * usual]
 
 
 def before_run_up(scores: Array, rate: float | None) -> Array:

@@ -70,7 +70,9 @@ def _line(commands: Array, readings: Array) -> tuple[float, float]:
 def _namesakes(spaces: Spaces) -> Array:
     """[features, commands]: whether the command's name holds the feature's, as `cmd_pitch` holds `pitch`."""
     commands = [_words(name) for name in spaces.actions.names or [""] * len(spaces.actions.low)]
-    return np.array([[bool(words) and words <= each for each in commands] for words in map(_words, feature_names(spaces))])
+    return np.array(
+        [[bool(words) and words <= each for each in commands] for words in map(_words, feature_names(spaces))]
+    )
 
 
 def _words(name: str) -> set[str]:

@@ -26,21 +26,21 @@ _LEAST_ERRORS = (0.004, 0.03, 0.03, 0.03)
 
 
 class Horizon(NamedTuple):
-    """The own input that the move is counted from, the others that may be used, and those of other features."""
+    """The own input that the move is counted from, the others that may be used, and whether other readings may be."""
 
     base: int | None
     own: Array
-    of_readings: tuple[int, ...]
+    of_readings: bool
 
 
 _COMMANDED = np.r_[at.COMMAND, at.PLAY, at.SMOOTH_PLAY]
-_ALL = tuple(range(at.SHARED_INPUTS))
-# One step ahead; from the reading's short average; from its long average; and from the commands alone.
+# Over a long horizon, other readings would explain away a fault of the whole robot, since they show it too.
+# The horizons are: one step ahead; from the reading's short average; from its long one; and from commands alone.
 HORIZONS = (
-    Horizon(None, np.r_[_COMMANDED[:-8], at.READINGS], _ALL),
-    Horizon(at.SHORT_AVERAGE, _COMMANDED[:-4], _ALL),
-    Horizon(at.LONG_AVERAGE, np.r_[_COMMANDED[:-8], _COMMANDED[-4:]], ()),
-    Horizon(at.SMOOTH_COMMAND, np.delete(_COMMANDED[:-8], at.SMOOTH_COMMAND), ()),
+    Horizon(None, np.r_[_COMMANDED[:-8], at.READINGS], True),
+    Horizon(at.SHORT_AVERAGE, _COMMANDED[:-4], True),
+    Horizon(at.LONG_AVERAGE, np.r_[_COMMANDED[:-8], _COMMANDED[-4:]], False),
+    Horizon(at.SMOOTH_COMMAND, np.delete(_COMMANDED[:-8], at.SMOOTH_COMMAND), False),
 )
 
 
@@ -177,8 +177,7 @@ class _Regressions:
     def _allowed(self, horizon: Horizon, feature: int) -> Array:
         """A joint that follows a command is predicted from commands alone, so that another's fault is not put on it."""
         allowed, commands = self._usable.copy(), len(self._drivers.copied)
-        kinds = horizon.of_readings if self._drivers.command[feature] < 0 else ()
-        allowed[[kind for kind in _ALL if kind not in kinds], commands:] = False
+        allowed[:, commands:] &= horizon.of_readings and self._drivers.command[feature] < 0
         allowed[:, commands + feature] &= horizon.base is None
         return np.ravel(allowed)
 

@@ -21,7 +21,7 @@ BACKLASHES = (0.25, 0.5, 1.0, 2.0)
 COMMAND, PLAY, SMOOTH_PLAY, READINGS = slice(0, 7), slice(7, 11), slice(11, 23), slice(23, 27)
 SMOOTH_COMMAND, SHORT_AVERAGE, LONG_AVERAGE, OWN_INPUTS = 4, 27, 28, 29
 # The shared inputs of each command and reading: its value, its LONG average, and its lead over three averages.
-SHARED_INPUTS, SLOW_LEVEL = 5, 1
+SHARED_INPUTS = 5
 # The command's speed over 2, 8 and 30 steps, then the reading's over 4 and 30.
 SPEEDS, RECENT_SPEED = 5, 3
 

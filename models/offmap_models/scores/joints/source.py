@@ -17,6 +17,7 @@ from offmap_models.scores.source import Fit, Outputs, Traces
 __all__ = ["fit", "load"]
 
 STATISTICS = ("jump", "shake", "push", "drift", "offset", "lag", "stuck", "unanswered")
+_SLOW, _NEED_A_COMMAND = ("drift", "offset"), ("lag", "unanswered")
 _KINDS = {"push": "bias", "drift": "bias", "offset": "bias", "shake": "shaking"}
 # Of the five averaged statistics, from shake to lag: the span, and a factor that brings nominal peaks near 3.
 _SPANS, _FACTORS = (10, 2, 5, 5, 12), (4, 2, 2, 2, 4)
@@ -26,6 +27,7 @@ _TRAVEL_UNITS, _TRAVEL_SPAN = 20, 90
 # A command goes unanswered while the reading moves less than this share of what was asked.
 _ANSWER = 0.15
 _QUIET = 1.5
+_FADING = 4
 # A feature whose worst one-step errors exceed this share of its spread, such as a finger in contact, has outliers that
 # few episodes cannot show. It gets a wider margin, so that they do not set every other feature's limit.
 _ERRATIC, _MOST_LENIENCY = 0.04, 3
@@ -56,11 +58,14 @@ class JointScores:
         self._factors = np.array(_FACTORS, np.float32)[:, None]
         self._keep_lead, self._keep_travel = 1 - at.gains(spaces.rate, 3, _TRAVEL_SPAN)
         self._settling, self._short = SETTLING_ROWS * at.stretch(spaces.rate), at.SHORT * at.stretch(spaces.rate)
-        leniency = np.clip(fitted["worst"][0] / self._spread / _ERRATIC, 1, _MOST_LENIENCY).tolist()
+        erratic = np.clip(fitted["worst"][0] / self._spread / _ERRATIC, 1, _MOST_LENIENCY)
+        # Steps and spikes in a sensor that follows no command average out in the slow statistics.
+        leniency = {name: np.where(self._follows | (name not in _SLOW), erratic, 1) for name in STATISTICS}
+        self._used = np.array([self._follows | (name not in _NEED_A_COMMAND) for name in STATISTICS])
         self.specs = tuple(
-            ScoreSpec(f"joints.{name}.{statistic}", key, name, statistic=statistic, leniency=lenient)
+            ScoreSpec(f"joints.{name}.{statistic}", key, name, statistic=statistic, leniency=float(lenient))
             for statistic in STATISTICS
-            for key, name, lenient in zip(self._keys, self._names, leniency, strict=True)
+            for key, name, lenient in zip(self._keys, self._names, leniency[statistic], strict=True)
         )
         self.state_size = self._history.state_size + _MEMORY * len(self._names)
 
@@ -109,6 +114,8 @@ class JointScores:
         averages = memory[:, _AVERAGES] * self._factors
         averages[:, -1] = np.maximum(averages[:, -1], 0)
         scores = np.concatenate([jump, np.abs(averages), memory[:, _TRAVELS] * (_TRAVEL_UNITS / self._spread)], 1)
+        # The averages' made-up start fades, and so does the allowance for it.
+        scores *= self._used * np.minimum(rows / (_FADING * self._settling), 1, dtype=np.float32)[:, None, None]
         if (settling := rows < self._settling).any():
             scores[settling], memory[settling, :_FOLLOWED], memory[settling, _AGES] = 0, 0, 0
         following = np.concatenate([history, memory.reshape(len(rows), -1)], 1)
