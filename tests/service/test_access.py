@@ -65,6 +65,13 @@ def test_every_route_but_the_probes_needs_its_token(guarded):
         assert http.get("/v1/halts", headers={"Authorization": "Bearer metrics-s3cret"}).status_code == 401
 
 
+def test_the_agent_token_learns_no_other_agents_name(guarded, agent):
+    own, fleet = guarded.halt(agent)["id"], guarded.halt("*")["id"]
+    seen = guarded.http.get(f"/v1/halts/{fleet}", headers={"Authorization": "Bearer agent-s3cret"})
+    assert seen.json()["active"] and agent not in seen.text and agent in guarded.http.get(f"/v1/halts/{fleet}").text
+    guarded.clear(own), guarded.clear(fleet)
+
+
 def test_an_agent_needs_a_trusted_service_its_token_a_model_and_no_shadow(guarded, join, monkeypatch):
     for options, said in [
         ({"token": "x"}, "token is wrong"),

@@ -1,9 +1,13 @@
 """What operators are told about halts: clears, outcomes, searches and rates."""
 
+import io
 import json
+import shutil
 
+import numpy as np
 import pytest
 
+from offmap.protocol.episode_file import CLOCK
 from tests.agents import episode, post_rows
 from tests.servers import Service, fill_store, wait_for
 
@@ -14,7 +18,12 @@ WHY = {"by": "ana", "reason": "checked"}
 def filled(toy, tmp_path_factory):
     folder = tmp_path_factory.mktemp("filled")
     fill_store(folder / "halts.db", 4100, active=30)
-    with Service(toy.model, folder=folder) as running:
+    # Also a model with a rate and feature names.
+    model = shutil.copytree(toy.model, folder / "toy", ignore=shutil.ignore_patterns("calibration*"))
+    described = json.loads((model / "model.json").read_text())
+    described["spaces"]["rate"], described["spaces"]["observations"]["state"]["names"] = 10, ["x", "y", "z"]
+    (model / "model.json").write_text(json.dumps(described))
+    with Service(model, "--evidence-mb", 0.005, folder=folder) as running:
         yield running
         assert "Traceback" not in running.log
 
@@ -79,7 +88,7 @@ def test_pages_cover_every_match_once(filled):
 
 
 def test_the_command_lists_thousands_and_says_where_it_stops(filled, cli):
-    listed = cli("halts", "list", "--all", "--model", "toy", "--limit", 3000, "--url", filled.url)
+    listed = cli("halts", "list", "--all", "--model", "toy", "--cause", "novelty", "--limit", 3000, "--url", filled.url)
     assert len(listed.out.splitlines()) == 1 + 30 + 3000 and "last 3000 cleared halts" in listed.err
     groups = cli("halts", "list", "--model", "toy", "--group-by", "label:site", "--json", "--url", filled.url)
     assert {each["key"]["label:site"]: each["count"] for each in json.loads(groups.out)} == {"north": 15, "south": 15}
@@ -117,6 +126,35 @@ def test_nearness_keeps_its_peak(service, agent):
     post_rows(service, agent, episode(2), shadow=True)
     seen = service.agent(agent)
     assert 0 <= seen["nearness"] < 1 == seen["nearness_peak"] == service.get(f"/v1/agents/{agent}/trace")["nearness"][2]
+
+
+def test_a_finding_reaches_verdicts_the_store_events_and_the_command(service, agent, cli):
+    rows = episode(2, broken_at=2)
+    spared, halted = post_rows(service, agent, rows, shadow=True)[-1], post_rows(service, agent, rows)[-1]
+    finding = halted["finding"]
+    assert finding["key"] == "state" and spared["finding"] == finding == service.halts(agent)[0]["finding"]
+    assert finding in [event["halt"]["finding"] for event in service.get("/v1/audit", limit=3) if event["halt"]]
+    assert finding["kind"] in cli("halts", "list", "--agent", agent, "--url", service.url).out
+    [group] = service.get("/v1/halts/groups", agent=agent, by="finding")
+    assert group["key"]["finding"].startswith(f"{finding['kind']}:state")
+
+
+def test_evidence_keeps_the_clock_names_and_rate_and_is_not_offered_once_deleted(filled, agent):
+    def halt_with_evidence(name):
+        for step, row in enumerate(episode(3)):
+            halt_id = filled.halt(name)["id"] if step == 3 else None
+            post_rows(filled, name, [row], time=50 + step / 10, shadow=True, last=step == 3)
+        wait_for(lambda: filled.get(f"/v1/halts/{halt_id}")["evidence"])
+        return filled.clear(halt_id)["id"]
+
+    first = halt_with_evidence(agent)
+    arrays = np.load(io.BytesIO(filled.http.get(f"/v1/halts/{first}/evidence").content))
+    metadata = json.loads(str(arrays["metadata"]))
+    assert arrays[CLOCK].tolist() == [50, 50.1, 50.2, 50.3]
+    assert (metadata["rate"], metadata["names"]["state"]) == (10, ["x", "y", "z"])
+    halt_with_evidence(f"{agent}-2"), halt_with_evidence(f"{agent}-3")
+    [shown] = filled.halts(agent)
+    assert (shown["evidence"], shown["evidence_deleted"]) == (False, True)
 
 
 def test_evidence_is_downloaded_by_outcome_and_replaces_no_file(service, agent, cli, tmp_path):

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import offmap
+from offmap.protocol.messages import Welcome
 from tests.agents import PATIENT, episode, feed, post_rows, post_step
 from tests.servers import RawAgent, Redis, Service, copy_model, wait_for
 
@@ -120,7 +121,16 @@ def test_a_swap_that_misses_a_real_halt_is_refused_and_one_that_cannot_be_loaded
     pair.a.clear(halt_id, outcome="real")
     refused = swap("swap", "toy", "blind")
     assert refused.status == 2 and f"miss 1 of the 1 halts that were marked real ({halt_id})" in refused.err
-    assert swap("swap", "toy", "retrained").status == swap("rollback", "toy").status == 0
+    with RawAgent(pair.a, f"{agent}-pipelined") as ahead:
+        ahead.step()
+        assert swap("swap", "toy", "retrained").status == 0
+        # Steps that were sent ahead of the new welcome are dropped, not refused.
+        ahead.step(wait=False), ahead.step(wait=False)
+        assert isinstance(ahead.receive(), Welcome)
+        ahead.steps = 0
+        assert ahead.step().halt is None
+        ahead.socket.close()
+    assert swap("rollback", "toy").status == 0
     pair.b.kill()
     assert swap("swap", "toy", "blind", "--accept-loss").status == 0
     shutil.rmtree(pair.model.with_name("blind"))

@@ -169,12 +169,21 @@ class FleetState:
             self.revision += 1
             for change in self._changes.values():
                 self._apply(change)
+        if report.heartbeat:
+            self._correct_own_records()
+
+    def _correct_own_records(self) -> None:
+        """Others give up a replica's agents while it is frozen, or cut off from the store."""
+        for agent, session in self._registry.sessions.items():
+            record = self.records.get(agent)
+            if (record is None or record.state == "lost") and session.idle_seconds < _ROUND_SECONDS:
+                self.add(session)
 
     def _report(self) -> Report:
         for session in self._changed_sessions:
             if self._registry.sessions.get(session.agent) is session:
                 record, known = session.record(self.replica), self.records.get(session.agent)
-                if known is None or replace(record, seen=known.seen, step=known.step) != known:
+                if known and replace(record, seen=known.seen, step=known.step) != known:
                     self.put(record)
         self._changed_sessions.clear()
         self._due.clear()
@@ -214,6 +223,7 @@ class FleetState:
             self.records.pop(change.agent, None)
         else:
             self.records[change.agent] = change.record
-        if change.new or change.record is None or known is None or known.state != change.record.state:
+        record = change.record
+        if change.new or not (record and known) or (known.state, known.stopped) != (record.state, record.stopped):
             self.revision += 1
         return True

@@ -21,16 +21,21 @@ from offmap_service.settings import is_loopback
 _PROBES = ("/healthz", "/readyz")
 
 
+def is_operator(connection: HTTPConnection) -> bool:
+    token = service_of(connection).settings.operator_token
+    return token is None or _matches(connection.headers.get("authorization", "").partition(" ")[2], token)
+
+
 def require(connection: HTTPConnection, role: Literal["agent", "operator"]) -> None:
     """An operator may do all that an agent may. Without tokens, everybody is an operator."""
     settings = service_of(connection).settings
     if settings.agent_token is None or settings.operator_token is None:
         return
     scheme, _, token = connection.headers.get("authorization", "").partition(" ")
-    is_agent, is_operator = _matches(token, settings.agent_token), _matches(token, settings.operator_token)
-    if scheme.lower() != "bearer" or not (is_agent or is_operator):
+    agent, operator = _matches(token, settings.agent_token), is_operator(connection)
+    if scheme.lower() != "bearer" or not (agent or operator):
         raise Refused(401, f"the token is {'wrong' if token else 'missing'}: this needs the {role} token")
-    if role == "operator" and not is_operator:
+    if role == "operator" and not operator:
         raise Refused(403, "this needs the operator token, not the agent token")
 
 

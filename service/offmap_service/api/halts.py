@@ -4,12 +4,12 @@ import difflib
 from dataclasses import dataclass
 from typing import Annotated, TypeAlias
 
-from fastapi import APIRouter, Path, Response
+from fastapi import APIRouter, Path, Request, Response
 from pydantic import Field
 
 from offmap.protocol.halt import FLEET, Halt, Outcome, new_id
 from offmap_service.api.common import Body, Name, Signed, TheService, json_response
-from offmap_service.api.guard import AGENT, OPERATOR
+from offmap_service.api.guard import AGENT, OPERATOR, is_operator
 from offmap_service.errors import Refused
 from offmap_service.halts.views import HaltView
 from offmap_service.replica.service import Service
@@ -95,8 +95,10 @@ async def clear_halts(service: TheService, body: ClearManyRequest) -> Response:
 
 
 @router.get("/{id}", response_model=HaltView, dependencies=[AGENT])
-async def get_halt(service: TheService, id: HaltId) -> Response:
-    return await _view(service, await service.halt_manager.find(id))
+async def get_halt(service: TheService, request: Request, id: HaltId) -> Response:
+    """With the agent token, the lists that would name other agents are empty."""
+    [view] = await service.halt_views.describe([await service.halt_manager.find(id)])
+    return json_response(view if is_operator(request) else view | {"unconfirmed": [], "stopped": [], "held_by": []})
 
 
 @router.post("/{id}/clear", response_model=HaltView, dependencies=[OPERATOR])
@@ -113,7 +115,9 @@ async def correct_outcome(service: TheService, id: HaltId, body: OutcomeRequest)
 
 
 @router.post("/{id}/confirm", response_model=HaltView, dependencies=[AGENT])
-async def confirm_halt(service: TheService, id: HaltId, body: ConfirmRequest | None = None) -> Response:
+async def confirm_halt(
+    service: TheService, request: Request, id: HaltId, body: ConfirmRequest | None = None
+) -> Response:
     """Report that the machine has stopped."""
     halt, agent = await service.halt_manager.find(id), body.agent if body else None
     if agent and halt.agent not in (agent, FLEET):
@@ -122,7 +126,7 @@ async def confirm_halt(service: TheService, id: HaltId, body: ConfirmRequest | N
     if halt.agent == FLEET:
         await service.fleet.refresh()
     await service.halt_manager.await_disk()
-    return await get_halt(service, id)
+    return await get_halt(service, request, id)
 
 
 @router.get(

@@ -27,7 +27,7 @@ class _Robot(threading.Thread):
         self._console, self._url, self._leaving = console, url, leaving
         self._seeds = count(number * 1_000_000)
         labels = {"site": _SITES[number % len(_SITES)]}
-        self.monitor = offmap.connect(url, agent=self.name, labels=labels, timeout=10, connect_timeout=30)
+        self.monitor = offmap.connect(url, agent=self.name, labels=labels, timeout=10, connect_timeout=30, store=False)
 
     def run(self) -> None:
         with self.monitor:

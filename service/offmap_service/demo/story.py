@@ -34,6 +34,7 @@ def running_service(port: int) -> Iterator[str]:
     """The URL of a service with a throwaway store, untouched by the user's OFFMAP_* settings."""
     environment = {name: value for name, value in os.environ.items() if not re.match("OFFMAP_(?!CACHE$)", name)}
     with tempfile.TemporaryDirectory(prefix="offmap-demo-") as folder:
+        environment["XDG_STATE_HOME"] = folder
         log = Path(folder, "service.log")
         command = [sys.executable, "-m", "offmap", "serve", "doorkey", "--port", str(port), "--store", "halts.db"]
         with log.open("w") as output:
@@ -83,7 +84,8 @@ def run_demo(port: int, fleet_size: int | None) -> None:
 def _episode(console: Console, url: str, novelty: str | None) -> bool:
     """Plays one episode, and says whether it was halted."""
     halts: list[offmap.Verdict] = []
-    with offmap.Monitored(doorkey.make(novelty), url, agent="demo", on_halt=halts.append, timeout=10) as env:
+    world = doorkey.make(novelty)
+    with offmap.Monitored(world, url, agent="demo", on_halt=halts.append, timeout=10, store=False) as env:
         console.print(f"{'step':>4}  {'action':<8}{'kl':>8}{'kl_bound':>10}{'pp_mare':>9}{'cusum':>7}", style="dim")
         for action, _, info in play(env, make_policy("shortest-path", env, _SEED), _SEED):
             verdict = info["offmap"]

@@ -71,11 +71,13 @@ class LostAgents:
             await asyncio.sleep(0.25)
             if self._store_sync.read_problem:
                 self._away_since.clear()  # No agent can connect meanwhile.
-            elif overdue := self._overdue():
-                await self._fleet.refresh()  # It may have just connected to another replica.
-                for record in overdue:
-                    with suppress(Unavailable):
-                        await self._give_up(record)
+            elif self._overdue():
+                # It may have just connected elsewhere, or this replica may be the one that has been asleep.
+                fresh = await self._fleet.refresh()
+                for record in self._overdue():
+                    if fresh or record.replica == self._fleet.replica:
+                        with suppress(Unavailable):
+                            await self._give_up(record)
                 self._forget_oldest()
 
     def _overdue(self) -> list[AgentRecord]:

@@ -5,20 +5,9 @@ from importlib.metadata import version
 from fastapi_offline import FastAPIOffline
 from starlette.types import ASGIApp
 
-from offmap_service.api import (
-    agents,
-    events,
-    group_stream,
-    halt_lists,
-    halts,
-    health,
-    models,
-    problems,
-    shadows,
-    steps,
-    stream,
-)
+from offmap_service.api import agents, events, halt_lists, halts, health, models, problems, shadows
 from offmap_service.api.guard import Guard
+from offmap_service.api.steps import group_stream, http, stream
 from offmap_service.console import routes as console
 from offmap_service.replica.service import Service
 
@@ -39,6 +28,6 @@ def create_app(service: Service) -> ASGIApp:
     app.state.service = service
     app.add_middleware(Guard, service=service)
     problems.install(app)
-    for module in (steps, stream, group_stream, agents, halt_lists, halts, shadows, models, events, health, console):
+    for module in (http, stream, group_stream, agents, halt_lists, halts, shadows, models, events, health, console):
         app.include_router(module.router)
     return problems.with_json_413(app, service, _MAX_BODY_BYTES)

@@ -11,7 +11,7 @@ from offmap.errors import InputError, OffmapError
 from offmap.protocol.messages import MAX_CHANNELS, Item, decode_items, encode_items
 from offmap_service.api.common import service_of
 from offmap_service.api.guard import require
-from offmap_service.api.stream import stream
+from offmap_service.api.steps.stream import stream
 
 log = logging.getLogger("offmap")
 router = APIRouter()

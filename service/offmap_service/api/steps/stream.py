@@ -158,6 +158,8 @@ class _Stream:
             await service.processor.restore(session, message)
             return
         if isinstance(message, messages.Claim):
+            if message.fleet:
+                await service.store_sync.find(message.id)  # One that was cleared must not stop the fleet again.
             service.halt_manager.accept_claim(session, message)
             self._expect_notice(message)
         elif (halt := service.active_halts.get(message.id)) and halt.agent in (session.agent, FLEET):
