@@ -46,7 +46,8 @@ def find_episodes(
 ) -> list[Episode]:
     """Every episode under `paths`, once each, by format and file name. `spaces` are the model's, if there is one."""
     options = options or ReadOptions()
-    options = replace(options, spaces=spaces or options.spaces)
+    on_damage, damage = options.on_damage, list[InputError]()
+    options = replace(options, spaces=spaces or options.spaces, on_damage=damage.append if on_damage else None)
     formats: list[LogFormat] = [resolve_name(row) for row in FORMATS]
     claimed: dict[LogFormat, dict[Path, Path]] = defaultdict(dict)
     for path in paths:
@@ -57,9 +58,13 @@ def find_episodes(
         for episode in _read(log_format, list(claimed[log_format].values()), options):
             episodes.append(episode)
             require_few_episodes(len(episodes))
+    failure = damage.pop() if damage and not episodes else None
+    if on_damage:
+        for error in damage:
+            on_damage(error)
     if claimed and not episodes:
         source = next(source for sources in claimed.values() for source in sources.values())
-        raise InputError(f"{source} holds no episodes{' that can be read' if options.on_damage else ''}")
+        raise failure or InputError(f"{source} holds no episodes")
     return episodes
 
 

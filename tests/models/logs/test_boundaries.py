@@ -125,7 +125,7 @@ def vector_log(name, mode, logged, steps=130):
         observed = after if logged == "after" else before
         rows.append({"step": [step] * 3, "env_id": range(3), "obs": observed, "action": actions} | marks)
         before, ended, counts = after, done, counts + done
-    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}, {tuple(x) for x in resets}
+    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}, {tuple(np.ravel(x)) for x in resets}
 
 
 @pytest.mark.parametrize(("name", "suffix"), [("Pendulum-v1", ".csv"), ("CartPole-v1", ".npz"), ("Acrobot-v1", ".npz")])
@@ -141,3 +141,9 @@ def test_a_vector_environments_episodes_begin_at_its_resets(tmp_path, name, suff
     for number, episode in enumerate(episodes):
         is_reset = [tuple(row) in resets for row in column(episode, episode.keys[0])]
         assert is_reset == [logged != "after" or number >= 3] + [False] * (episode.rows - 1)
+
+
+@pytest.mark.parametrize("mode", ["NEXT_STEP", "SAME_STEP"])
+def test_a_discrete_state_shows_its_resets_by_its_fixed_start(tmp_path, mode):
+    columns, _ = vector_log("FrozenLake-v1", mode, "before")
+    assert {column(episode, "obs")[0] for episode in read(write(tmp_path / "log.npz", columns))} == {0}

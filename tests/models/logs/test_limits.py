@@ -122,6 +122,8 @@ def test_damaged_files_can_be_named_and_skipped(tmp_path, suffix):
     assert [f"{name}{suffix}" in str(error) for name, error in zip("ac", errors, strict=True)] == [True, True]
     with pytest.raises(InputError, match=f"a{suffix}"):
         read(tmp_path)
+    with pytest.raises(InputError, match=f"c{suffix}"):
+        read(tmp_path / f"c{suffix}", on_damage=pytest.fail)
 
 
 KILLED = """

@@ -83,6 +83,8 @@ _SENSED = re.compile(
     r"([_/].*)?|.*\d"
 )
 _FEWEST_ROWS = 20
+LARGEST = 1e30
+"""No clock reads more, and sums of such values stay finite."""
 # Since 2001, in seconds or in any finer unit.
 EPOCH_SECONDS = 1e9
 
@@ -126,7 +128,7 @@ def may_be_bookkeeping(name: str) -> bool:
 
 def role_by_values(name: str, values: Array) -> Role | None:
     """Whether the first rows of a column with an unknown name count, tell the time, or hold an id."""
-    values = values[np.isfinite(values)]
+    values = values[abs(values) < LARGEST]
     whole = (values == np.rint(values)).all()
     # In a motor's log, "id" may also be a current.
     if whole and re.fullmatch(rf"{_ANY}ids?", words(name)):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from offmap.spaces import Array
-from offmap_models.logs.flat.bookkeeping import FLAGS, IDS, Role, fractions, words
+from offmap_models.logs.flat.bookkeeping import FLAGS, IDS, LARGEST, Role, fractions, words
 
 _UNITS = {
     1e-3: r"ms|msecs?|milli(s|seconds)",
@@ -105,7 +105,7 @@ def _numbered(ids: list[Array]) -> Array | None:
 
 
 def _clock(name: str, values: Mapping[str, Array], roles: Mapping[str, Role], unit: str) -> Clock:
-    column = np.asarray(values[name], float)
+    column = np.where(abs(values[name]) < LARGEST, values[name].astype(float), np.nan)
     if fraction := fractions(values).get(name):
         return Clock(name, roles[name], column + values[fraction[0]] * fraction[1], 1.0)
     text = words(f"{name} {unit}")

@@ -22,6 +22,7 @@ _WINDOW = 30
 _MOST_FEATURES = 48
 _CLEARLY = 3
 _FEWEST_STEPS = 10
+_FEWEST_STARTS = 8
 
 
 def at_resets(division: Division, markers: Markers, read: Reader) -> tuple[Division, Array]:
@@ -50,15 +51,20 @@ def _offset(division: Division, places: Array, read: Reader) -> int:
     usable = np.flatnonzero((before > 1) & (after > 1))
     if not len(usable):
         return 0
-    inputs, changes, distances = [], [], []
+    inputs, changes, distances, openings = [], [], [], []
     for each in usable[:: -(-len(usable) // _MOST_BOUNDARIES)]:
         reach = np.arange(-before[each], after[each])
         x, u = map(_few_features, read(division.order[places[each] + reach]))
         # Both rows' actions, since the timing is not known yet.
         inputs.append(np.c_[x[:-1], u[:-1], u[1:]])
         changes.append(np.diff(x, axis=0))
+        openings.append(x[before[each] : before[each] + 2])
         # The outermost steps may cross the neighbouring resets.
         distances.append(np.where((abs(reach) > 1) & np.isin(reach, reach[[1, -1]]), np.nan, reach)[1:])
+    # A discrete state need not jump far, but a fixed start shows where it is.
+    marked, following = np.ptp(openings, axis=0).any(1)
+    if marked and not following and len(openings) >= _FEWEST_STARTS:
+        return 1
     distance = np.concatenate(distances)
     if (ordinary := abs(distance) > 1).sum() < _FEWEST_STEPS:
         return 0

@@ -122,7 +122,7 @@ class MarkerScan:
             if self._roles[name] == Role.FIRST or (self._roles[name] == Role.LAST and not self._told):
                 counts.append(int((parts[-1] > 0).sum()))
             elif self._roles[name] in (Role.STEP, Role.TIME) and name not in self._texts and not self._ids:
-                counts.append(int((np.diff(parts[-1]) < 0).sum()))
+                counts.append(int((parts[-1][1:] < parts[-1][:-1]).sum()))
         self._ends += max(counts)
         require_few_episodes(self._ends)
 
@@ -185,4 +185,4 @@ def _flags(batch: Batch, name: str) -> Array:
     cells = tuple(
         names.get(c.strip().rpartition(".")[2].lower(), c) if isinstance(c, str) else c for c in batch.cells[name]
     )
-    return numbers(batch._replace(cells={name: cells}), name).astype(np.float16)
+    return numbers(batch._replace(cells={name: cells}), name).clip(-1, 2).astype(np.float16)
