@@ -12,7 +12,8 @@ from typing import Any, cast
 import numpy as np
 import uvloop
 from websockets.client import ClientProtocol
-from websockets.frames import Frame, Opcode
+from websockets.frames import CloseCode, Frame, Opcode
+from websockets.protocol import State
 from websockets.uri import parse_uri
 
 from offmap.protocol import messages
@@ -37,7 +38,7 @@ class Agent(asyncio.Protocol, ABC):
 
     def __init__(self, name: str, port: int, messages: list[bytes], tally: Tally) -> None:
         self.name, self.port, self.messages, self.tally = name, port, messages, tally
-        self.ready = asyncio.Event()
+        self.ready, self.closed = asyncio.Event(), asyncio.Event()
         self._row, self._due = -1, 0.0
 
     @staticmethod
@@ -51,6 +52,7 @@ class Agent(asyncio.Protocol, ABC):
         if self.tally.running:
             self.tally.errors.append(f"{self.name} was disconnected")
         self.ready.set()
+        self.closed.set()
 
     def begin(self, delay: float) -> None:
         self._due = time.perf_counter() + delay
@@ -64,6 +66,9 @@ class Agent(asyncio.Protocol, ABC):
 
     def write(self, message: bytes) -> None:
         self.transport.write(message)
+
+    def close(self) -> None:
+        self.transport.abort()
 
     def answered(self) -> None:
         now = time.perf_counter()
@@ -88,6 +93,12 @@ class StreamAgent(Agent):
         self._socket = ClientProtocol(parse_uri(f"ws://{HOST}:{self.port}/v1/agents/{self.name}/stream"))
         self._socket.send_request(self._socket.connect())
         self.transport.writelines(self._socket.data_to_send())
+
+    def close(self) -> None:
+        """The service halts an agent that leaves in mid-episode without a close frame."""
+        if self._socket.state is State.OPEN and not self.transport.is_closing():
+            self._socket.send_close(CloseCode.NORMAL_CLOSURE)
+            self.transport.writelines(self._socket.data_to_send())
 
     def data_received(self, data: bytes) -> None:
         self._socket.receive_data(data)
@@ -178,7 +189,8 @@ async def _run(
     await _wait(tally, seconds, count)
     latencies, elapsed, tally.running = list(tally.latencies), time.perf_counter() - start, False
     for agent in agents:
-        agent.transport.abort()
+        agent.close()
+    await asyncio.wait([asyncio.create_task(agent.closed.wait()) for agent in agents], timeout=10)
     if tally.errors or not latencies:
         raise RuntimeError(tally.errors[0] if tally.errors else "no step was answered")
     p50, p99 = np.percentile(latencies, [50, 99]) * 1e3

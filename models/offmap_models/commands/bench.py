@@ -9,7 +9,6 @@ import msgspec
 from offmap.errors import InputError, OffmapError
 from offmap_models.commands import options
 from offmap_models.commands.bench_field import field
-from offmap_models.commands.bench_janus import janus
 from offmap_models.commands.env_drill import EnvFlags, env_options
 from offmap_models.detection.budget import DEFAULT_RATE, Budget, episodes_needed
 from offmap_models.worlds.families import PRESETS
@@ -26,7 +25,6 @@ def bench() -> None:
 
 
 bench.add_command(field)
-bench.add_command(janus)
 
 
 @bench.command()
@@ -166,6 +164,35 @@ def dreamer(
     write_atomically(out / "dreamer.json", msgspec.json.format(msgspec.json.encode(result)) + b"\n")
     click.echo(f"solved {result.solved:.1%} of {result.episodes} episodes, in {result.mean_steps:.1f} steps on average")
     click.echo(result.monitored.as_text())
+
+
+@bench.command(short_help="Repeat the JANUS paper's grid experiment.")
+@click.option("--seeds", type=click.IntRange(2, 500), default=20, help="Independent runs, each with its own regimes.")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="A folder for janus.json and the training curves, janus.png.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+def janus(seeds: int, out: Path | None, as_json: bool) -> None:
+    """Repeat the JANUS paper's grid experiment over many seeds, beside its figures."""
+    from rich.console import Console
+
+    from offmap.files import write_atomically
+    from offmap_models.lab.janus.display import plot, render
+    from offmap_models.lab.janus.summary import benchmark
+
+    if out:
+        out.mkdir(parents=True, exist_ok=True)
+    results = benchmark(seeds)
+    encoded = msgspec.json.format(msgspec.json.encode(results), indent=1)
+    if as_json:
+        click.echo(encoded)
+    else:
+        Console(markup=False, highlight=False, width=120).print(*render(results), sep="\n")
+    if out:
+        write_atomically(out / "janus.json", encoded + b"\n")
+        plot(results, out / "janus.png")
 
 
 def _require_episodes(count: int, rate: float, flag: str) -> None:

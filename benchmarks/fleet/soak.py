@@ -35,7 +35,9 @@ def churn(service: Service, steps: Steps, ids: int) -> None:
     request = service.http.build_request("POST", "/", json={"observation": image.tolist(), "first": True})
 
     def by_websocket(agent: str) -> None:
-        with offmap.connect(service.url, agent=agent, shadow=True, timeout=60, connect_timeout=60) as monitor:
+        with offmap.connect(
+            service.url, agent=agent, shadow=True, timeout=60, connect_timeout=60, store=False
+        ) as monitor:
             assert monitor.reset(image).kl is not None
 
     def by_http(agent: str) -> None:

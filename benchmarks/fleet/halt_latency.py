@@ -23,7 +23,7 @@ _PERIOD_SECONDS = 1 / 30
 def measure(operated: Service, serving: Service, steps: Steps, target: str, trials: int) -> list[tuple[float, float]]:
     """Seconds until the agent may not act, and until `on_halt` is called though its loop is busy elsewhere."""
     stops: SimpleQueue[float] = SimpleQueue()
-    options = {"token": AGENT_TOKEN, "shadow": True, "timeout": 10}
+    options = {"token": AGENT_TOKEN, "shadow": True, "timeout": 10, "store": False}
     delays = []
     with (
         ThreadPoolExecutor(1) as operator,
