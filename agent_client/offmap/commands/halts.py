@@ -173,7 +173,10 @@ def mark(remote: Remote, halt_id: str, outcome: str, **signature: str) -> None:
 @click.option("--out", type=click.Path(path_type=Path), help="The file, or with --outcome the folder.")
 @remote_command
 def evidence(remote: Remote, halt_id: str | None, outcome: Outcome | None, model: str | None, out: Path | None) -> None:
-    """Download the steps that led to a halt, by default to halt-ID.npz. `offmap replay` reads the file."""
+    """Download the steps that led to a halt.
+
+    `offmap replay` reads the file, which is halt-ID.npz by default.
+    """
     if halt_id is not None and outcome is None and model is None:
         click.echo(plain(f"wrote {save_evidence(remote, halt_id, out)}"))
     elif halt_id is None and outcome is not None:
@@ -227,7 +230,7 @@ def shadow(remote: Remote, agent: str | None, model: str | None, minutes: float,
 @as_json
 @remote_command
 def shadows(remote: Remote, as_json: bool) -> None:
-    """Show where shadow mode is on, by an operator's order or an agent's own choice."""
+    """Show where operators or agents have set shadow mode."""
     found = remote.call("GET", "/v1/shadows").json()
     rows = ([each["scope"], each["name"], _until(each), each["by"], each["reason"]] for each in found)
     show(found, as_json, "no shadow mode is set", ["scope", "name", "until", "by", "reason"], rows)

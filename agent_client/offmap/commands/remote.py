@@ -9,7 +9,7 @@ import sys
 import textwrap
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -33,7 +33,7 @@ class Remote:
         self._url = service_url(url, "http")
         self._headers = authorization(token)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Remote":
         import httpx
 
         # As agents connect: without the system's proxy, and with the system's authorities, not certifi's.
