@@ -9,7 +9,6 @@ import numpy as np
 
 from offmap.protocol.finding import Finding
 from offmap.spaces import Array, Spaces, Steps
-from offmap_models.detection.spec import ScoreSpec
 from offmap_models.scores.cameras import pictures
 from offmap_models.scores.cameras.per_camera import Camera, PerCamera, StateFields, fit_each, spread_runs
 from offmap_models.scores.source import Fit, Outputs, Run
@@ -22,11 +21,13 @@ _LEAST = {
     "covered": math.log(2.5),  # loss of contrast
     "blurred": math.log(1.4),
     "moved": 0.35,  # thumbnail pixels, roughly
-    "sudden": 0.6,
+    "sudden": 0.4,
 }
+# A camera's few scores each get more of the budget than one of the joints' many. But real cameras stall now and then.
+_LENIENCY = {"frozen": 1.2}
 _MOST_ROWS = 6000
 _SHORTEST_SIDE = 8
-_LOOKS_SECONDS, _BACKGROUND_SECONDS, _MOTION_SECONDS = 0.1, 0.3, 0.2
+_LOOKS_SECONDS, _BACKGROUND_SECONDS, _MOTION_SECONDS, _RECENT_SECONDS = 0.1, 0.1, 0.2, 0.3
 _COVERED_SHARE = 0.04
 
 
@@ -56,7 +57,7 @@ def _fit(camera: Camera, nominal: Sequence[Run]) -> Fit | None:
         looks.append(_looks(frames[::10], small[::10]))
         changes.append(_change(small[:-1], small[1:]))
         moves.append(np.abs(np.diff(camera.joints(run.steps), axis=0)))
-        repeats.append(np.diff(np.flatnonzero(np.r_[True, changes[-1] > 0, True])).max())
+        repeats.extend(np.diff(np.flatnonzero(np.r_[True, changes[-1] > 0, True])))
     change, move = np.concatenate(changes), np.concatenate(moves)
     # Over windows, because a slow camera shows in one step what the joints did in several.
     starts, weights = np.arange(0, len(change), camera.steps_in(_MOTION_SECONDS)), np.zeros(move.shape[1])
@@ -68,6 +69,7 @@ def _fit(camera: Camera, nominal: Sequence[Run]) -> Fit | None:
     return {
         "looks": np.median(np.concatenate(looks), 0),
         "motion": weights,
+        "frames_a_second": np.array(camera.rate / np.median(repeats)),
         "unchanged": np.array(0.1 * np.quantile(change[change > 0], 0.75) if change.any() else 0.0),
         # A real sensor's noise never repeats for long. A renderer's picture does whenever nothing moves.
         "noisy": np.array(float(max(repeats) < camera.steps_in(1))),
@@ -111,15 +113,20 @@ class _Measured(NamedTuple):
 class _Health:
     def __init__(self, camera: Camera, fit: Fit) -> None:
         self._camera, self._fit = camera, fit
-        self.specs = tuple(
-            ScoreSpec(f"{camera.name}.{name}", camera.name, statistic=name, floor=_FLOOR) for name in _LEAST
-        )
+        self.specs = tuple(camera.spec(name, _FLOOR, _LENIENCY.get(name, 0.5)) for name in _LEAST)
         small = pictures.thumbnails(np.zeros((1, *camera.key.shape), np.uint8)).shape[1:]
         self._fields = StateFields(
-            last=small, background=small[:2], joints=fit["motion"].shape, looks=(3,), missed=(), unchanged=()
+            last=small,
+            background=small[:2],
+            recent=small[:2],
+            joints=fit["motion"].shape,
+            looks=(3,),
+            missed=(),
+            unchanged=(),
         )
         self.state_size = self._fields.size
-        self._radius = int(np.clip(round(2 * math.sqrt(30 / camera.rate)), 2, 4))
+        # How many thumbnail pixels a thing may move between two frames.
+        self._radius = int(np.clip(round(3 * math.sqrt(30 / fit["frames_a_second"])), 3, 5))
 
     def _measure(self, state: Array, steps: Steps, rows: Array) -> _Measured:
         camera, fit, state = self._camera, self._fit, state.copy()
@@ -139,7 +146,11 @@ class _Health:
         kept["looks"] += (looks - kept["looks"]) / camera.steps_in(_LOOKS_SECONDS)
         gain = np.median((small / kept["last"])[:, ::2, ::2], (1, 2), keepdims=True)
         before, level = kept["last"] * gain, small.mean((1, 2), keepdims=True)
-        sudden = _unexplained(before / level, small / level, self._radius)
+        unexplained = _unexplained(before / level, small / level, self._radius)
+        # Fast motion leaves some unexplained in frame after frame, but a thing appears only once.
+        sudden = unexplained - pictures.spread(kept["recent"], self._radius, np.maximum)
+        fading = 1 - 1 / (camera.steps_in(_RECENT_SECONDS) + 1)
+        kept["recent"][:] = np.maximum(fading * kept["recent"], unexplained)
         measures = {
             "frozen": kept["missed"],
             "light": np.abs(kept["looks"][:, 0]),

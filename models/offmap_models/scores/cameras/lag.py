@@ -10,20 +10,19 @@ import numpy as np
 
 from offmap.protocol.finding import Finding
 from offmap.spaces import Array, Spaces, Steps
-from offmap_models.detection.spec import ScoreSpec
 from offmap_models.scores.cameras import pictures
 from offmap_models.scores.cameras.per_camera import Camera, PerCamera, StateFields, fit_each, spread_runs
 from offmap_models.scores.cameras.regression import principal_axes, ridge, spreads
 from offmap_models.scores.source import Fit, Outputs, Run
 
-_LAGS_SECONDS = (0.13, 0.27, 0.43, 0.7)
+_LAGS_SECONDS = (0.1, 0.27, 0.43, 0.7)
 _USUAL_DELAYS_SECONDS = (0.0, 0.035, 0.07, 0.1, 0.14, 0.2, 0.3)
 _SMOOTHING_SECONDS = 0.13
 _STALLED_SECONDS = 0.2
 _POSE_AXES, _SPEED_AXES, _MOTION_AXES = 6, 10, 6
 _PENALTY = 0.02
 _DRIFT = 0.1
-_SCALE, _FLOOR = 10.0, 3.0
+_SCALE, _FLOOR, _LENIENCY = 10.0, 3.0, 0.5
 _MOST_ROWS = 12_000
 _SHORTEST_SIDE = 8
 
@@ -90,7 +89,7 @@ def _fit(camera: Camera, nominal: Sequence[Run]) -> Fit | None:
 class _Lag:
     def __init__(self, camera: Camera, fit: Fit) -> None:
         self._camera, self._fit = camera, fit
-        self.specs = (ScoreSpec(f"{camera.name}.lagging", camera.name, statistic="lagging", floor=_FLOOR),)
+        self.specs = (camera.spec("lagging", _FLOOR, _LENIENCY),)
         self._lags = np.unique([0, *map(camera.steps_in, _LAGS_SECONDS)])
         self._ages = self._lags + int(fit["delay"])
         axes = fit["weights"].shape[1]
@@ -116,7 +115,7 @@ class _Lag:
         kept["expected"][:, 1:] = kept["expected"][:, :-1]
         kept["expected"][:, 0] = _inputs(fit, joints, kept["speeds"]) @ fit["weights"]
         errors = ((kept["motion"][:, None] - kept["expected"][:, self._ages]) ** 2).sum(2) + fit["noise"]
-        evidence = (np.log(errors[:, :1] / errors[:, 1:]) - _DRIFT) / camera.rate
+        evidence = (np.log(errors[:, :2].min(1, keepdims=True) / errors[:, 1:]) - _DRIFT) / camera.rate
         # A picture that has stopped is frozen, which another score reports.
         kept["stalled"][:] = (kept["stalled"] + 1) * ~flow.any(1)
         evidence *= kept["stalled"][:, None] <= camera.steps_in(_STALLED_SECONDS)

@@ -99,13 +99,15 @@ def fit_dynamics(episodes: Sequence[Seen]) -> Fit:
     return fit
 
 
-def errors(fit: Fit, now: Seen, then: Seen, earlier: Array) -> tuple[Array, Array]:
+def errors(fit: Fit, now: Seen, then: Seen, earlier: Array, opening: Seen) -> tuple[Array, Array]:
     """Each cell's error over its expected size: given the pose alone, and given also the frames `then` and before."""
-    posed, scales = _by_pose(fit, np.r_[now.poses, then.poses], now.grids.shape[1:])
-    count = len(now.poses)
-    changes, sizes = _inputs_ahead(earlier, then.grids, posed[count:], posed[:count], scales[:count])
+    posed, scales = _by_pose(fit, np.r_[now.poses, then.poses, opening.poses], now.grids.shape[1:])
+    (posed, posed_then, posed_opening), scales = np.split(posed, 3), scales[: len(now.poses)]
+    changes, sizes = _inputs_ahead(earlier, then.grids, posed_then, posed, scales)
     ahead = then.grids + changes @ fit["ahead_weights"]
+    # A cell that is off by as much as when the episode began belongs to that day's background.
+    surprises = now.grids - posed, now.grids - posed - (opening.grids - posed_opening)
     return (
-        _size(now.grids - posed[:count]) / np.maximum(np.exp(scales[:count]), _LEAST_ERROR),
+        np.minimum(*map(_size, surprises)) / np.maximum(np.exp(scales), _LEAST_ERROR),
         _size(now.grids - ahead) / np.maximum(np.exp(sizes @ fit["ahead_scales"]), _LEAST_ERROR),
     )

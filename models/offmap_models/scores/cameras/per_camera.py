@@ -7,6 +7,7 @@ import numpy as np
 
 from offmap.protocol.finding import Finding
 from offmap.spaces import Array, Key, Spaces, Steps
+from offmap_models.detection.spec import ScoreSpec
 from offmap_models.scores.source import Fit, Outputs, Run, ScoreSource
 
 _ASSUMED_RATE = 30.0
@@ -45,6 +46,9 @@ class Camera(NamedTuple):
                 angles = values[:, periods > 0] * (2 * np.pi / periods[periods > 0])
                 columns += [values[:, periods == 0], np.sin(angles), np.cos(angles)]
         return np.concatenate(columns, 1)[:, :_MOST_JOINTS]
+
+    def spec(self, statistic: str, floor: float, leniency: float) -> ScoreSpec:
+        return ScoreSpec(f"{self.name}.{statistic}", self.name, statistic=statistic, floor=floor, leniency=leniency)
 
     def pixel(self, cells: Array) -> tuple[int, int]:
         """The middle of the largest of a grid's `cells`, as (x, y)."""
