@@ -1,18 +1,24 @@
-"""Whether a halt's explanation points at the cause: the heat map at lava, and the ranking at a stuck sensor."""
+"""Whether a halt points at its cause: the ring at a change, the words at light, and the name at a stuck sensor."""
 
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import count, islice
 from pathlib import Path
+from typing import Any, cast
 
 import click
+import gymnasium as gym
 import numpy as np
+from minigrid.core.world_object import Door, Key
+from minigrid.minigrid_env import MiniGridEnv
 
+from offmap.protocol.finding import Finding
 from offmap.spaces import Array, Steps
-from offmap_models.diagnosis.place import peak, subject_and_side
-from offmap_models.drills.env_faults import Stuck
+from offmap_models.drills.env_faults import Fault, Noise, Occlusion, Stuck
+from offmap_models.drills.playing import play
 from offmap_models.drills.trials import Trial, first_halts, trial
 from offmap_models.lab import doorkey
 from offmap_models.lab.catalog import make_env, make_policy
@@ -24,9 +30,61 @@ from offmap_models.storage.model_folder import Model
 
 WINDOW = 15
 TILE = 8
+FAULT_ROW = 5
 FIRST_SEED = 2_000_000
 SENSED_TASKS = ("CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCarContinuous-v0")
 LONGEST_EPISODE = 60
+
+
+class Light(Fault):
+    def __init__(self, env: gym.Env[Any, Any], gain: float) -> None:
+        super().__init__(env, FAULT_ROW)
+        self._gain = gain
+
+    def sense(self, name: str, value: Array) -> Array:
+        return value * self._gain
+
+
+def changed_doorkeys() -> dict[str, gym.Env[Any, Any]]:
+    envs = {name: doorkey.make(name) for name in doorkey.NOVELTIES}
+    envs |= {kind.__name__: kind(doorkey.make(), FAULT_ROW) for kind in (Occlusion, Noise)}
+    return envs | {f"Light {gain:.0%}": Light(doorkey.make(), gain) for gain in (0.3, 0.6, 0.9, 1.3)}
+
+
+def first_findings(detector: Detector, env: gym.Env[Any, Any], episodes: int) -> Iterator[tuple[Finding, Array]]:
+    """Of `episodes`, those halted within WINDOW steps of the change. `env` stays at the halt until the next."""
+    policy = make_policy("competent", env, FIRST_SEED)
+    for seed in range(FIRST_SEED, FIRST_SEED + episodes):
+        state, novel_rows = detector.initial_state()[None], 0
+        for row, (action, observation, info) in enumerate(play(env, policy, seed)):
+            step = np.frombuffer(detector.model.spaces.pack(observation, action).tobytes(), detector.dtype)
+            decided = detector.step(state, step, np.array([row]))
+            novel_rows += bool(novel_rows or info["novel"])
+            if decided.fired[0] and novel_rows and (finding := detector.explain(state, step, row).finding):
+                yield finding, observation
+            if decided.fired[0] or novel_rows > WINDOW:
+                break
+            state = decided.states
+
+
+def is_right(name: str, env: gym.Env[Any, Any], finding: Finding, seen: Array) -> bool | None:
+    """Whether the ring's centre is on the change, or the words are right. None for a change that has no place."""
+    if name.startswith("Light"):
+        return finding.kind == ("brighter" if name == "Light 130%" else "darker")
+    if name in ("Noise", "ActionFlip", "Teleport"):
+        return finding.kind == "noisy" if name == "Noise" else None
+    if finding.pixel is None:
+        return False
+    x, y = finding.pixel
+    if name == "Occlusion":
+        return bool((seen[y, x] == 128).all())
+    world = cast(MiniGridEnv, env.unwrapped)
+    cells = {
+        "BrokenDoor": [doorkey.find(world, Door)],
+        # The key is still on the floor, and is not drawn on the agent's own tile.
+        "HeavyKey": [doorkey.find(world, Key), world.agent_pos],
+    }.get(name, env.get_wrapper_attr("changed_cells"))
+    return any(world.relative_coords(*cell) == (x // TILE, y // TILE) for cell in cells)
 
 
 def halted_scenes(detector: Detector, play: Callable[[int], Trial], episodes: int) -> Iterator[tuple[Trial, Scene]]:
@@ -35,22 +93,7 @@ def halted_scenes(detector: Detector, play: Callable[[int], Trial], episodes: in
     trials = list(islice((each for each in played if each.onset is not None), episodes))
     for each, halt in zip(trials, first_halts(detector, trials), strict=True):
         if halt is not None and each.onset is not None and halt >= each.onset:
-            yield each, Scene.play(detector, [each.steps], (0, detector.initial_state()), halt, before=WINDOW)
-
-
-def peak_is_on_lava(scene: Scene) -> bool:
-    """In the picture that the console opens with."""
-    channel = scene.channel() or ""
-    [picture], (_, side) = scene.pictures(channel), subject_and_side(channel)
-    seen = picture.seen[scene.focus]
-    x, y = (pixel // TILE * TILE for pixel in peak(picture.heat(side)[scene.focus]))
-    return is_lava(seen[y : y + TILE, x : x + TILE])
-
-
-def is_lava(tile: Array) -> bool:
-    """Nothing else in the room is orange all over."""
-    red, green, blue = np.median(tile, axis=(0, 1))
-    return bool(red > green + 30 > blue + 60)
+            yield each, Scene.play(detector, [each.steps], (0, detector.initial_state()), halt, before=0)
 
 
 def stuck_feature(detector: Detector, steps: Steps, onset: int) -> str:
@@ -69,9 +112,10 @@ def trained(task: str, folder: Path) -> Model:
     return open_model(model)
 
 
-def show(name: str, hits: list[bool], episodes: int) -> None:
-    share = f"{np.mean(hits):.1%}" if hits else "-"
-    click.echo(f"{name:34} {len(hits)} of {episodes} halted; right in {sum(hits)} ({share})")
+def show(name: str, hits: list[bool | None], episodes: int, kinds: str = "") -> None:
+    right = sum(map(bool, hits))
+    verdict = f"right in {right} ({right / len(hits):.1%})" if hits and None not in hits else "no place"
+    click.echo(f"{name:34} {len(hits)} of {episodes} halted; {verdict}{kinds}")
 
 
 @click.group()
@@ -80,12 +124,13 @@ def main() -> None: ...
 
 @main.command()
 @click.argument("model_name", metavar="[MODEL]", default="doorkey")
-@click.option("--episodes", default=300)
-def lava(model_name: str, episodes: int) -> None:
-    detector, env = Detector(open_model(model_name)), doorkey.make("LavaGap")
-    policy = make_policy("competent", env, FIRST_SEED)
-    scenes = halted_scenes(detector, lambda seed: trial(env, policy, detector.model.spaces, seed, WINDOW), episodes)
-    show("LavaGap", [peak_is_on_lava(scene) for _, scene in scenes], episodes)
+@click.option("--episodes", default=200)
+def pictures(model_name: str, episodes: int) -> None:
+    detector = Detector(open_model(model_name))
+    for name, env in changed_doorkeys().items():
+        found = [(each.kind, is_right(name, env, each, seen)) for each, seen in first_findings(detector, env, episodes)]
+        kinds = ", ".join(f"{kind} {times}" for kind, times in Counter(kind for kind, _ in found).most_common())
+        show(name, [right for _, right in found], episodes, f"; {kinds}")
 
 
 @main.command()
@@ -98,7 +143,7 @@ def stuck(tasks: tuple[str, ...], episodes: int, keep: Path | None) -> None:
             show(f"stuck: {task}", stuck_hits(task, Detector(trained(task, keep or Path(scratch))), episodes), episodes)
 
 
-def stuck_hits(task: str, detector: Detector, episodes: int) -> list[bool]:
+def stuck_hits(task: str, detector: Detector, episodes: int) -> list[bool | None]:
     env = Stuck(make_env(task), start=1)
     policy = make_policy("random", env, FIRST_SEED)
 
@@ -107,7 +152,7 @@ def stuck_hits(task: str, detector: Detector, episodes: int) -> list[bool]:
         return trial(env, policy, detector.model.spaces, seed, WINDOW)
 
     return [
-        scene.features(scene.channel())[0].name == stuck_feature(detector, each.steps, each.onset or 1)
+        scene.features()[0].name == stuck_feature(detector, each.steps, each.onset or 1)
         for each, scene in halted_scenes(detector, play, episodes)
     ]
 

@@ -1,5 +1,6 @@
-"""The system's Chromium. A test module names this one in `pytest_plugins`."""
+"""The system's Chromium, or with BROWSER=firefox its Firefox."""
 
+import os
 import shutil
 
 import pytest
@@ -8,11 +9,18 @@ from playwright.sync_api import expect, sync_playwright
 expect.set_options(timeout=30_000)
 
 
+def launch(playwright):
+    if os.environ.get("BROWSER") == "firefox":
+        # This channel drives an unpatched Firefox, through WebDriver BiDi.
+        return playwright.firefox.launch(channel="moz-firefox", executable_path=shutil.which("firefox"))
+    return playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
+
+
 # Not for the whole session: while Playwright runs, its event loop keeps other tests from starting theirs.
 @pytest.fixture(scope="module")
 def browser():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
+        yield launch(playwright)
 
 
 @pytest.fixture
@@ -24,10 +32,40 @@ def page(browser):
         if message.type == "error" and "Failed to load resource" not in message.text:
             problems.append(message.text)
 
-    with browser.new_context() as context:
+    with browser.new_context(has_touch=True) as context:
         page = context.new_page()
         page.on("console", note)
         page.on("pageerror", problems.append)
         page.on("dialog", problems.append)
         yield page
     assert problems == []
+
+
+def heading(page):
+    return page.get_by_role("heading", level=1)
+
+
+def press(page, name):
+    page.get_by_role("button", name=name).click()
+
+
+def send_form(page, by="ana", reason="checked", outcome=None):
+    page.get_by_label("Your name").fill(by)
+    if outcome:
+        page.get_by_role("dialog").get_by_label(outcome).check()
+    page.get_by_label("Reason").fill(reason)
+    page.keyboard.press("Enter")
+
+
+def complete_form(page, **fields):
+    send_form(page, **fields)
+    expect(page.get_by_role("dialog")).to_have_count(0)
+
+
+def cut_or_overflowing(page):
+    """The text of each name and tag that is cut short, and of the page if it scrolls sideways."""
+    return page.evaluate(
+        """[document.documentElement, ...document.querySelectorAll("td, .tag, .who, .top *, dialog")]
+        .filter((each) => each.clientWidth && each.scrollWidth > each.clientWidth + 1 && !each.matches(".brand, .pick"))
+        .map((each) => each.textContent.slice(0, 60))"""
+    )

@@ -1,64 +1,81 @@
-"""Where in one observation the model was most wrong. The sentence and the pictures both rest on this."""
+"""What is wrong with an image that the model draws, and where."""
 
 import numpy as np
 
 from offmap.protocol.finding import Finding
 from offmap.spaces import Array, Spaces, Steps
 from offmap_models.detection.spec import ScoreSpec
-from offmap_models.diagnosis.palette import Palettes, new_colours
+from offmap_models.diagnosis.heat import focused, heat, peak
+from offmap_models.diagnosis.palette import Palettes, new_colours, strange_places
 from offmap_models.scores.patches import per_pixel
 from offmap_models.scores.scorer import Scorer
 
-# In pixels. Like the scores' patches, it lets an object outweigh a stray pixel or an edge that is slightly off.
-_BLUR = 2.0
-_NEW_COLOUR_WEIGHT = 4
+# A change of light moves nearly every lit pixel the same way. A new object, or noise, moves far fewer.
+_LIT, _LEAST_CHANGE, _NEARLY_ALL = 8, 0.03, 0.85
+# In grey levels: a pixel that stands out from the background, and one that was predicted wrongly.
+_STANDS_OUT, _WRONG = 50, 20
+_MUCH_OF_THE_VIEW = 0.15
+_AROUND_THE_PEAK = 2
 
 
-def emphasis(scorer: Scorer, palettes: Palettes, spec: ScoreSpec | None, key: str, seen: Array) -> Array:
-    """How much each pixel's error counts, for images [..., height, width, channels], when `spec` is to blame."""
-    weights = np.ones(seen.shape[-3:-1], np.float32)
+def heat_map(
+    scorer: Scorer, palettes: Palettes, spec: ScoreSpec | None, key: str, expected: Array, seen: Array
+) -> Array:
+    """For one image, when `spec` is the score that fired."""
+    weights: Array | float = 1
     if spec and spec.key == key and spec.statistic == "local":
+        # That score counts each patch in units of its own nominal error.
         scales = scorer.fits["image"][f"{key}.{spec.side}"]
-        weights = per_pixel(scales.mean() / scales, seen.shape[-3], seen.shape[-2])
-    return np.where(new_colours(palettes, key, seen), _NEW_COLOUR_WEIGHT * weights.max(), weights)
-
-
-def heat(expected: Array, seen: Array, weights: Array) -> Array:
-    """The blurred absolute error of images, [..., height, width, channels] -> [..., height, width]."""
-    error = np.abs(np.nan_to_num(expected) - seen).mean(-1) * weights
-    blurred: Array = _blur(error.shape[-2]) @ error @ _blur(error.shape[-1]).T
-    return blurred
-
-
-def _blur(length: int) -> Array:
-    weights = np.exp(-0.5 * (np.subtract.outer(np.arange(length), np.arange(length)) / _BLUR) ** 2)
-    # Cut off, because weights too small for a normal float32 make the products slow.
-    weights[weights < 1e-6] = 0
-    normalised: Array = (weights / weights.sum(1, keepdims=True)).astype(np.float32)
-    return normalised
-
-
-def peak(heat_map: Array) -> tuple[int, int]:
-    """(x, y), from the top left corner."""
-    y, x = divmod(int(heat_map.argmax()), heat_map.shape[1])
-    return x, y
+        weights = per_pixel(scales.mean() / scales, *seen.shape[:2])
+    return focused(heat(expected, seen, weights, new_colours(palettes, key, seen)), strange_places(palettes, key, seen))
 
 
 def locate(
     scorer: Scorer, spaces: Spaces, states: Array, steps: Steps, row: int, spec: ScoreSpec, palettes: Palettes
 ) -> Finding | None:
-    """The place in a picture that the score most likely reacted to, if it looks at pictures that the model draws."""
+    """What the score most likely reacted to in a batch of one step, if it looks at images that the model draws."""
     if not spec.summed or (spec.side and not spec.key):
         return None
-    if spec.statistic == "least":
-        return Finding(kind="noisy", key=spec.key)
-    decoded = scorer.pictures(states, steps, np.array([row == 0])).get(spec.side or "prior", {})
-    images = [name for name in decoded if spaces.observations[name].kind == "image" and spec.key in (None, name)]
-    seen = {name: steps["observation"][name][0] for name in images}
-    heats = {
-        name: heat(decoded[name][0], seen[name], emphasis(scorer, palettes, spec, name, seen[name])) for name in images
-    }
-    if not heats:
+    side, drawn = spec.side or "prior", scorer.pictures(states, steps, np.array([row == 0]))
+    keys = [key for key in drawn.get(side, {}) if spaces.observations[key].kind == "image" and spec.key in (None, key)]
+    if not keys:
         return None
-    key = max(heats, key=lambda name: heats[name].max())
-    return Finding(kind="changed", key=key, pixel=peak(heats[key]))
+    seen = {key: steps["observation"][key][0] for key in keys}
+    heats = {key: heat_map(scorer, palettes, spec, key, drawn[side][key][0], seen[key]) for key in keys}
+    key = max(keys, key=lambda key: heats[key].max())
+    for expected in (images[key][0] for images in drawn.values() if key in images):
+        if light := changed_light(key, expected, seen[key]):
+            return light
+    if spec.statistic == "least":
+        return Finding(kind="noisy", key=key)
+    x, y = peak(heats[key])
+    around = tuple(slice(max(0, centre - _AROUND_THE_PEAK), centre + _AROUND_THE_PEAK + 1) for centre in (y, x))
+    if new_colours(palettes, key, seen[key][around]).mean() > 0.5:
+        return Finding(kind="unfamiliar_object", key=key, pixel=(x, y))
+    if side == "post":
+        return Finding(kind="unrecognised", key=key, pixel=(x, y))
+    if _share_wrong(drawn[side][key][0], seen[key]) > _MUCH_OF_THE_VIEW:
+        return Finding(kind="wrong_view", key=key)
+    return Finding(kind="changed", key=key, pixel=(x, y))
+
+
+def changed_light(key: str, expected: Array, seen: Array) -> Finding | None:
+    """A finding if the whole image is darker or brighter than expected."""
+    before, now = np.nan_to_num(expected).mean(-1), seen.mean(-1)
+    # What is black now may only be hidden, unless everything is.
+    lit = (before > _LIT) & ((now > 0) | (now.max() <= _LIT))
+    if not lit.any():
+        return None
+    change = now[lit] / before[lit] - 1
+    for kind, moved in (("darker", change < -_LEAST_CHANGE), ("brighter", change > _LEAST_CHANGE)):
+        if moved.mean() > _NEARLY_ALL:
+            observed, usual = (round(float(each[lit].mean()), 1) for each in (now, before))
+            return Finding(kind=kind, key=key, observed=observed, expected=usual)
+    return None
+
+
+def _share_wrong(expected: Array, seen: Array) -> float:
+    """Of the pixels that stand out from the background."""
+    stands_out = np.abs(seen - np.median(seen, axis=(0, 1))).mean(-1) > _STANDS_OUT
+    wrong = np.abs(expected - seen).mean(-1) > _WRONG
+    return float(wrong[stands_out].mean() if stands_out.any() else wrong.mean())

@@ -60,8 +60,25 @@ _WORDS = {
         "Look for something that is gone, or a sensor that has stopped.",
     ),
     "surprise": _Words("the model did not expect this step", "Compare the last steps with what the model expected."),
-    "noisy": _Words('"{key}" differs a little everywhere, as with noise or other lighting', _CAMERA),
-    "changed": _Words('"{key}" differs from what was expected at {pixel}', _SCENE),
+    "noisy": _Words('"{key}" differs a little everywhere, as with noise', _CAMERA),
+    "darker": _Words(
+        'the light in "{key}" has dimmed: its brightness is {observed}, where {expected} was expected', _LIGHT
+    ),
+    "brighter": _Words(
+        'the light in "{key}" has grown: its brightness is {observed}, where {expected} was expected', _LIGHT
+    ),
+    "unrecognised": _Words(
+        'the model does not recognise what "{key}" shows at {pixel}',
+        "Look at that place for something that is missing, or is not where it belongs.",
+    ),
+    "changed": _Words(
+        '"{key}" did not change as expected at {pixel}',
+        "Look at that place for something that is stuck, or no longer responds to the agent.",
+    ),
+    "wrong_view": _Words(
+        'the last action did not lead to the view that was expected in "{key}"',
+        "Check that the controls do what they should, and that nothing has moved the agent.",
+    ),
     "camera_frozen": _Words(
         '"{key}" has shown the same picture for {observed} s, though the robot moved',
         "Check that camera's driver and cable.",

@@ -2,42 +2,49 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice
+from typing import NamedTuple
 
 import numpy as np
 
+from offmap.protocol.finding import Finding
 from offmap.spaces import Array, Steps
-from offmap_models.detection.blame import Blame
-from offmap_models.diagnosis.place import emphasis, heat
-from offmap_models.monitoring.detector import Detector, Explanation
+from offmap_models.detection.spec import ScoreSpec
+from offmap_models.diagnosis.place import heat_map
+from offmap_models.monitoring.detector import Detector
+from offmap_models.scores.cameras.features import FeatureScores
 from offmap_models.scores.features import feature_names, features, vector_keys
 
 _BATCH = 8
+# Without a floor, the rounding errors of a step in which nothing is wrong would glow. In grey levels, and in
+# multiples of the nominal high.
+_LEAST_FULL_ERROR, _LEAST_FULL_DEPARTURE = 16.0, 2.0
 
 
-@dataclass(frozen=True)
-class Picture:
-    """An image key. `expected` holds the `prior` and `post` decodings, as far as the model has them."""
+class Comparison(NamedTuple):
+    """For each step, an image to compare with and a map of the difference. `full` is the map's top of scale."""
+
+    expected: Array | None
+    heat: Array
+    full: float
+
+
+class Picture(NamedTuple):
+    """An image key. It is compared with the model's `prior` and `post` images, or with the `nearest` nominal frame."""
 
     key: str
     seen: Array
-    expected: dict[str, Array]
-    weights: Array
-
-    def heat(self, side: str) -> Array:
-        return heat(self.expected[side], self.seen, self.weights)
+    comparisons: dict[str, Comparison]
 
 
-@dataclass(frozen=True)
-class Feature:
-    """`deviation` and `stuck` are those of the scene's focus."""
+class Feature(NamedTuple):
+    """`commanded` is NaN if no command drives it."""
 
     name: str
-    observed: Array
-    predicted: Array
+    measured: Array
+    expected: Array
     commanded: Array
-    deviation: float
-    stuck: bool
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ class Scene:
     rows: Array
     states: Array
     scores: Array
-    cusum: Array | None
+    nearness: Array
     fired: Array
     focus: int
 
@@ -63,85 +70,111 @@ class Scene:
         before: int,
         after: int = 0,
     ) -> "Scene":
-        """Judges `pieces` from `start`, a row and its state, and keeps the steps around number `focus` of them."""
+        """Scores `pieces` from `start`, a row and its state, and keeps the steps around number `focus` of them."""
         first_row, state = start[0], start[1][None]
         skipped = max(0, focus - before)
         singles = chain.from_iterable(piece[:, None] for piece in pieces)
         kept = []
         for index, step in enumerate(islice(singles, focus + after + 1)):
             row = np.array([first_row + index])
-            judged = detector.step(state, step, row)
+            decided = detector.step(state, step, row)
             if index >= skipped:
-                cusum = np.full(1, np.nan) if judged.cusum is None else judged.cusum
-                kept.append((step, row, state, judged.scores, cusum, judged.fired))
-            state = judged.states
-        steps, rows, states, scores, cusum, fired = map(np.concatenate, zip(*kept, strict=True))
-        calibrated = detector.threshold is not None
-        return cls(detector, steps, rows, states, scores, cusum if calibrated else None, fired, focus - skipped)
+                nearness = np.full(1, np.nan) if decided.nearness is None else decided.nearness
+                kept.append((step, row, state, decided.scores, nearness, decided.fired))
+            state = decided.states
+        steps, rows, states, scores, nearness, fired = map(np.concatenate, zip(*kept, strict=True))
+        return cls(detector, steps, rows, states, scores, nearness, fired, focus - skipped)
 
-    def blame(self) -> Blame | None:
-        """What the rule blames for the focus, if it fired there."""
+    @cached_property
+    def finding(self) -> Finding | None:
         if not self.fired[self.focus]:
             return None
         one = slice(self.focus, self.focus + 1)
-        judged = self.detector.step(self.states[one], self.steps[one], self.rows[one])
-        return self.detector.blame(judged.states[0], judged.scores[0], int(self.rows[self.focus]))
+        return self.detector.explain(self.states[one], self.steps[one], int(self.rows[self.focus])).finding
 
-    def channel(self) -> str | None:
-        return blame.channel if (blame := self.blame()) else None
+    @cached_property
+    def blamed(self) -> ScoreSpec | None:
+        """The score that fired at the focus, if one did."""
+        one = slice(self.focus, self.focus + 1)
+        decided = self.detector.step(self.states[one], self.steps[one], self.rows[one])
+        if not decided.fired[0] or (decided.mistimed is not None and decided.mistimed[0]):
+            return None
+        blame = self.detector.blame(decided.states[0], decided.scores[0], int(self._inputs[1][self.focus]))
+        return self.detector.specs[blame.channel]
 
     def nominal_highs(self) -> dict[str, list[float]]:
         """For each calibrated score and step, the value that about one nominal step in a hundred exceeds."""
         if (rule := self.detector.calibrated) is None:
             return {}
-        highs = [rule.nominal_highs(row) for row in self.rows]
+        highs = [rule.nominal_highs(row) for row in self._inputs[1]]
         return {name: [each[name] for each in highs] for name in highs[0]}
 
-    def pictures(self, channel: str | None) -> list[Picture]:
-        keys = [name for name, key in self.detector.model.spaces.observations.items() if key.kind == "image"]
-        batches = (
-            [self.detector.scorer.pictures(states, steps, rows == 0) for states, steps, rows in self._batches()]
-            if keys
-            else []
-        )
+    def pictures(self) -> list[Picture]:
+        """The camera that the finding names comes first."""
+        scorer, named = self.detector.scorer, self.finding and self.finding.key
+        images = self.detector.model.spaces.observations.items()
+        keys = [name for name, key in images if key.kind == "image" and key.content != "features"]
+        batches = [scorer.pictures(states, steps, rows == 0) for states, steps, rows in self._batches() if keys]
         pictures = []
-        for key in keys:
-            sides = [side for side, decoded in batches[0].items() if key in decoded]
-            expected = {side: np.concatenate([batch[side][key] for batch in batches]) for side in sides}
-            seen = self.steps["observation"][key]
-            weights = emphasis(
-                self.detector.scorer, self.detector.palettes, self.detector.specs.get(channel or ""), key, seen
-            )
-            pictures.append(Picture(key, seen, expected, weights))
+        for key in sorted(keys, key=lambda key: key != named):
+            sides = [side for side, drawn in batches[0].items() if key in drawn]
+            comparisons = {side: self._drawn(key, np.concatenate([b[side][key] for b in batches])) for side in sides}
+            if not comparisons and key == named and (nearest := self._nearest(key)):
+                comparisons["nearest"] = nearest
+            pictures.append(Picture(key, self.steps["observation"][key], comparisons))
         return pictures
 
-    def explanation(self) -> Explanation:
-        one = slice(self.focus, self.focus + 1)
-        return self.detector.explain(self.states[one], self.steps[one], int(self.rows[self.focus]))
+    def _drawn(self, key: str, expected: Array) -> Comparison:
+        scorer, palettes = self.detector.scorer, self.detector.palettes
+        pairs = zip(expected, self.steps["observation"][key], strict=True)
+        heat = np.array([heat_map(scorer, palettes, self.blamed, key, drawn, seen) for drawn, seen in pairs])
+        return Comparison(expected, heat, max(float(heat[self.focus].max()), _LEAST_FULL_ERROR))
 
-    def features(self, channel: str | None) -> list[Feature]:
-        """The vector keys' features, the likeliest cause first, by the prediction that `channel` tests."""
-        spaces = self.detector.model.spaces
+    def _nearest(self, key: str) -> Comparison | None:
+        """The encoder runs on only some steps. The others show the view of the last step on which it did."""
+        scorer = self.detector.scorer
+        source = next((each for each in scorer.sources.values() if isinstance(each, FeatureScores)), None)
+        if source is None:
+            return None
+        states, rows = self._inputs
+        views = {}
+        for index in range(len(rows)):
+            one = slice(index, index + 1)
+            prediction = scorer.predict(states[one], self.steps[one], rows[one])[1]
+            if view := source.view(key, scorer.state_of(source, states[one]), self.steps[one], prediction):
+                views[index] = view
+        if not views:
+            return None
+        shown = [views[max((i for i in views if i <= index), default=min(views))] for index in range(len(rows))]
+        frames, heat = [view.nearest for view in shown], np.array([view.departure for view in shown])
+        expected = None if any(frame is None for frame in frames) else np.array(frames)
+        return Comparison(expected, heat, max(float(heat[self.focus].max()), _LEAST_FULL_DEPARTURE))
+
+    def features(self) -> list[Feature]:
+        """The vector keys' features: the one that the finding names, then by their error at the focus."""
+        spaces, score = self.detector.model.spaces, self.blamed and self.blamed.name
         if not (keys := vector_keys(spaces)):
             return []
+        measured, names = features(self.steps, keys), feature_names(spaces)
         with np.errstate(all="ignore"):
-            batches = [traces for batch in self._batches() if (traces := self.detector.scorer.trace(channel, *batch))]
-        if not batches:
-            return []
-        expected, commanded, deviations = map(np.concatenate, zip(*batches, strict=True))
-        observed, names = features(self.steps, keys), feature_names(spaces)
-        finding = self.explanation().finding if self.fired[self.focus] else None
-        named = np.array(names) == (finding and finding.feature)
-        stuck = named & bool(finding and finding.kind in ("stuck", "repeats"))
+            batches = [traces for batch in self._batches() if (traces := self.detector.scorer.trace(score, *batch))]
+        unknown = (np.full(measured.shape, np.nan),) * 3
+        expected, commanded, deviations = map(np.concatenate, zip(*batches, strict=True)) if batches else unknown
+        named = np.array([self.finding is not None and name == self.finding.feature for name in names])
         # A NaN spoils every prediction that reads it, but only the feature that holds it is at fault.
-        sizes = np.where(np.isfinite(observed[self.focus]), np.nan_to_num(deviations[self.focus]), np.inf)
+        sizes = np.where(np.isfinite(measured[self.focus]), np.nan_to_num(deviations[self.focus]), np.inf)
         return [
-            Feature(names[i], observed[:, i], expected[:, i], commanded[:, i], float(sizes[i]), bool(stuck[i]))
-            for i in np.lexsort((-sizes, ~named))
+            Feature(names[i], measured[:, i], expected[:, i], commanded[:, i]) for i in np.lexsort((-sizes, ~named))
         ]
+
+    @cached_property
+    def _inputs(self) -> tuple[Array, Array]:
+        """The states and rows as the scorer is given them."""
+        states, rows, _ = self.detector.before(self.states, self.steps, self.rows)
+        return states, rows
 
     def _batches(self) -> list[tuple[Array, Steps, Array]]:
         """Small ones, because the engine keeps the memory of its largest batch for good."""
-        states, rows, _ = self.detector.before(self.states, self.steps, self.rows)
+        states, rows = self._inputs
         parts = (slice(start, start + _BATCH) for start in range(0, len(self.steps), _BATCH))
         return [(states[part], self.steps[part], rows[part]) for part in parts]

@@ -1,12 +1,13 @@
 import logging
 import sys
 from collections.abc import Iterable
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from offmap.errors import InputError
+from offmap.errors import InputError, printable
 from offmap.files import write_atomically
 from offmap_models.commands import log_options, options
 
@@ -39,7 +40,10 @@ def replay(
     ignore_h: bool,
     device: str,
 ) -> None:
-    """Score logged episodes, and say where the service would have halted."""
+    """Score logged episodes, and say where the service would have halted.
+
+    A file that cannot be read is named and skipped, and the exit status is then 2.
+    """
     from offmap_models.common.json_lines import write_json_line
     from offmap_models.loading.open_model import open_model
     from offmap_models.monitoring.replay import replay
@@ -48,10 +52,16 @@ def replay(
     if report_path:
         _check_destination(report_path)
     model = open_model(model_name)
-    episodes = logs.find(model)
+    skipped: list[str] = []
+
+    def skip(error: InputError) -> None:
+        skipped.append(str(error))
+        logger.warning("skipped %s", error)
+
+    episodes = logs.find(model, on_damage=skip)
     if not model.calibrations and rule is None:
         logger.warning("model %s is UNCALIBRATED and halts nobody: run `offmap calibrate` or name a --rule", model.name)
-    replays, report = replay(model, episodes, rule, device, ignore_h), Report(model)
+    replays, report = replay(model, episodes, rule, device, ignore_h), Report(model, skipped)
     if report_path:
         replays = report.collect(replays)
     if as_json:
@@ -61,7 +71,9 @@ def replay(
         _summarise(replays)
     if report_path:
         write_atomically(report_path, report.html())
-        click.echo(f"wrote {click.format_filename(report_path)}", err=True)
+        click.echo(f"wrote {printable(str(report_path))}", err=True)
+    if skipped:
+        raise InputError(f"{len(skipped)} of the files could not be read; the others were scored")
 
 
 def _check_destination(path: Path) -> None:
@@ -84,6 +96,7 @@ def _as_json(result: "Replay") -> dict[str, Any]:
         "halt_step": result.halt_step,
         "cause": result.cause,
         "reason": result.reason,
+        "finding": result.finding and asdict(result.finding),
         "threshold": result.detector.threshold,
         **{name: or_nulls(result.scores.get(name)) for name in ("kl", "kl_bound", "pp_mare")},
         "cusum": or_nulls(result.cusum),
@@ -97,5 +110,5 @@ def _summarise(replays: Iterable["Replay"]) -> None:
         count, steps = count + 1, steps + len(result.fired)
         if result.halt_step is not None:
             halted += 1
-            click.echo(f"{result.episode.name}: halt at step {result.halt_step}: {result.reason}")
+            click.echo(printable(f"{result.episode.name}: halt at step {result.halt_step}: {result.reason}"))
     click.echo(f"{halted} of {count} episodes halted ({steps:,} rows scored)")

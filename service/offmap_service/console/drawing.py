@@ -1,90 +1,167 @@
-"""A scene as the JSON that `static/scene.js` shows. An image key's steps travel as one PNG, top to bottom."""
+"""A scene as the JSON that `static/evidence/scene.js` shows."""
 
 import base64
 import io
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from offmap.protocol.finding import Finding
 from offmap.spaces import Array
-from offmap_models.diagnosis.place import peak
-from offmap_models.monitoring.scene import Picture, Scene
+from offmap_models.detection.calibrated_rule import CalibratedRule
+from offmap_models.diagnosis.heat import peak
+from offmap_models.monitoring.detector import Detector
+from offmap_models.monitoring.scene import Comparison, Feature, Picture, Scene
 
 _FEATURES_SHOWN = 4
-# Of 255. Without a floor, the rounding errors of a step in which nothing is wrong would glow.
-_LEAST_FULL_HEAT = 16.0
+_SCORES_SHOWN = 12
+_LARGEST_PNG_PIXELS = 96 * 96
 _HEAT_STOPS = (0, 0.15, 0.5, 0.8, 1)
 _HEAT_RGBA = ((90, 20, 110, 0), (120, 28, 109, 0), (212, 72, 66, 190), (250, 160, 20, 235), (252, 250, 170, 255))
+_HEAT_COLOURS = np.transpose(
+    [np.interp(np.linspace(0, 1, 256), _HEAT_STOPS, band) for band in np.transpose(_HEAT_RGBA)]
+)
 
 
-def listed(values: Any) -> list[float]:
-    """With five digits, which halves the JSON. msgspec writes NaN and infinity as null."""
-    return [float(f"{value:.5g}") for value in values]
+def listed(values: Iterable[float], digits: int = 5) -> list[float]:
+    """Rounded, which halves the JSON. msgspec writes NaN and infinity as null."""
+    return [float(f"{value:.{digits}g}") for value in values]
 
 
-def draw(scene: Scene, first_step: int) -> dict[str, Any]:
-    detector, blame = scene.detector, scene.blame()
-    channel = blame.channel if blame else None
-    spec = detector.specs.get(channel or "")
-    subject, side = spec and spec.key, (spec and spec.side) or "prior"
-    pictures = sorted(scene.pictures(channel), key=lambda picture: picture.key != subject)
-    features = scene.features(channel)
+def draw(scene: Scene, first_step: int, halt_step: int | None) -> dict[str, Any]:
+    """`halt_step` lies beyond the scene if that step could not be read."""
+    finding, blamed, images = scene.finding, scene.blamed, _Images()
+    pictures, features = scene.pictures(), scene.features()
+    scores = dict(zip(scene.detector.names, scene.scores.T, strict=True))
+    comparisons = list(pictures[0].comparisons) if pictures else []
+    about_a_picture = finding is not None and any(picture.key == finding.key for picture in pictures)
+    invalid = any(not np.isfinite(feature.measured[scene.focus]) for feature in features[:1])
+    highs = scene.nominal_highs()
     return {
         "steps": list(range(first_step, first_step + len(scene.steps))),
         "focus": scene.focus,
-        "channel": channel,
-        "too_calm": blame is not None and not blame.is_error,
-        "subject": subject,
-        "side": side,
-        "actions": [None if row == 0 else listed(a) for row, a in zip(scene.rows, scene.steps["action"], strict=True)],
-        "scores": {name: listed(values) for name, values in zip(detector.names, scene.scores.T, strict=True)},
-        "nominal_highs": {name: listed(values) for name, values in scene.nominal_highs().items()},
-        "cusum": None if scene.cusum is None else listed(scene.cusum),
-        "threshold": detector.threshold,
-        "pictures": [_picture(picture, scene.focus) for picture in pictures],
+        "halt_step": halt_step,
+        "rate": scene.detector.model.spaces.rate,
+        "seconds": _seconds(scene) if halt_step == first_step + scene.focus else None,
+        "actions": _actions(scene),
+        "trace": {name: listed(values) for name, values in traces(scene.detector, scores, scene.nearness).items()},
+        "scores": _highest(scene, scores, highs),
+        "score_count": len(highs),
+        "features_first": invalid or (finding is not None and not about_a_picture),
+        "features": [_feature(feature) for feature in features[:_FEATURES_SHOWN]],
         "feature_count": len(features),
-        "features": [
-            {
-                "name": feature.name,
-                "observed": feature.observed.tolist(),
-                "predicted": feature.predicted.tolist(),
-                "stuck": feature.stuck,
-                "deviation": feature.deviation if detector.calibrated else None,
-            }
-            for feature in features[:_FEATURES_SHOWN]
-        ],
+        "comparison": blamed.side if blamed and blamed.side in comparisons else next(iter(comparisons), None),
+        "pictures": [_picture(picture, finding, scene.focus, images) for picture in pictures],
+        "images": images.urls,
     }
 
 
-def _picture(picture: Picture, focus: int) -> dict[str, Any]:
-    _, height, width, _ = picture.seen.shape
-    sides = {side: _comparison(expected, picture.heat(side), focus) for side, expected in picture.expected.items()}
-    return {"key": picture.key, "width": width, "height": height, "seen": _frames(picture.seen), "sides": sides}
+def traces(detector: Detector, scores: Mapping[str, Array], nearness: Array | None) -> dict[str, Array]:
+    """What is charted of the scores. Nearness ends at a halt, and means nothing under another rule."""
+    found = {name: scores[name] for name in ("kl", "kl_bound") if name in scores}
+    if nearness is None or detector.rule != CalibratedRule.name:
+        return found
+    return found | {"nearness": np.minimum(nearness, 1)}
 
 
-def _comparison(expected: Array, heat_maps: Array, focus: int) -> dict[str, Any]:
-    """One scale serves all steps, so that the calm ones look calm."""
-    full = max(float(heat_maps[focus].max()), _LEAST_FULL_HEAT)
-    strip = Image.fromarray(_pixels(np.vstack(list(heat_maps)) * (255 / full)))
-    colours = [np.interp(np.linspace(0, 1, 256), _HEAT_STOPS, band) for band in np.transpose(_HEAT_RGBA)]
-    strip.putpalette(_pixels(np.transpose(colours)).tobytes(), "RGBA")
-    peaks = [peak(each) if each.max() > full / 2 else None for each in heat_maps]
-    return {"expected": _frames(expected), "heat": _png(strip), "peaks": peaks}
+def _seconds(scene: Scene) -> list[float] | None:
+    """From the focus, for a model with a rate. By the sensor's clock if it is sound, so that a gap shows."""
+    if not (rate := scene.detector.model.spaces.rate):
+        return None
+    times = scene.steps["time"]
+    if not (np.isfinite(times).all() and (np.diff(times) > 0).all()):
+        times = np.arange(len(times)) / rate
+    return listed(times - times[scene.focus], 7)
 
 
-def _frames(images: Array) -> str:
-    """Anything but three channels, such as a stack of frames, is shown as their mean."""
-    strip = images.reshape(-1, *images.shape[2:])
-    return _png(Image.fromarray(_pixels(strip if strip.shape[-1] == 3 else strip.mean(-1))))
+def _actions(scene: Scene) -> list[list[tuple[str, str]] | None]:
+    """For each step, the name and value of each part of the action that led to it."""
+    actions = scene.detector.model.spaces.actions
+    parts = len(actions.low)
+    names = actions.names or (["action"] if parts == 1 else [f"action[{index}]" for index in range(parts)])
+    return [
+        [(name, f"{value:.4g}") for name, value in zip(names, action, strict=True)] if row else None
+        for row, action in zip(scene.rows, scene.steps["action"], strict=True)
+    ]
 
 
-def _pixels(values: Array) -> Array:
-    pixels: Array = np.nan_to_num(values).clip(0, 255).round().astype(np.uint8)
-    return pixels
+def _highest(scene: Scene, scores: dict[str, Array], highs: dict[str, list[float]]) -> list[dict[str, Any]]:
+    """The score that fired, then those furthest above their nominal high at the focus."""
+    fired, at = scene.blamed and scene.blamed.name, scene.focus
+
+    def rank(name: str) -> tuple[bool, float]:
+        return name == fired, np.nan_to_num(scores[name][at] / highs[name][at]) if highs[name][at] > 0 else 0
+
+    return [
+        {"name": name, "values": listed(scores[name]), "highs": listed(highs[name]), "fired": name == fired}
+        for name in sorted(highs, key=rank, reverse=True)[:_SCORES_SHOWN]
+    ]
 
 
-def _png(image: Image.Image) -> str:
+def _feature(feature: Feature) -> dict[str, Any]:
+    lines = {"commanded": feature.commanded, "expected": feature.expected}
+    known = {name: listed(values, 7) for name, values in lines.items() if np.isfinite(values).any()}
+    return {"name": feature.name, "measured": listed(feature.measured, 7), **known}
+
+
+class _Images:
+    """The scene's images as data: URLs. One that repeats is kept once."""
+
+    def __init__(self) -> None:
+        self.urls: list[str] = []
+        self._indices: dict[tuple[tuple[int, ...], bytes], int] = {}
+
+    def add(self, images: Array) -> list[int]:
+        """Their indices in `urls`. Images have no channel, or those of RGB or RGBA."""
+        indices = []
+        for image in np.nan_to_num(images).clip(0, 255).round().astype(np.uint8):
+            indices.append(self._indices.setdefault((image.shape, image.tobytes()), len(self.urls)))
+            if indices[-1] == len(self.urls):
+                self.urls.append(_data_url(Image.fromarray(image)))
+        return indices
+
+    def add_frames(self, images: Array) -> list[int]:
+        """Anything but three channels, such as a stack of frames, is shown as their mean."""
+        return self.add(images if images.shape[-1] == 3 else images.mean(-1))
+
+
+def _data_url(image: Image.Image) -> str:
+    kind = "png" if image.mode == "RGBA" or image.width * image.height <= _LARGEST_PNG_PIXELS else "jpeg"
     buffer = io.BytesIO()
-    image.save(buffer, "PNG", compress_level=3)
-    return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+    image.save(buffer, kind, compress_level=3, quality=80)
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def _picture(picture: Picture, finding: Finding | None, focus: int, images: _Images) -> dict[str, Any]:
+    _, height, width, _ = picture.seen.shape
+    pixel = finding.pixel if finding and finding.key == picture.key else None
+    comparisons = {
+        kind: {
+            "expected": None if comparison.expected is None else images.add_frames(comparison.expected),
+            # One scale serves all steps, so that the calm ones look calm.
+            "heat": images.add(_HEAT_COLOURS[(comparison.heat / comparison.full * 255).clip(0, 255).astype(int)]),
+            "places": _places(comparison, pixel, focus, (width, height)),
+        }
+        for kind, comparison in picture.comparisons.items()
+    }
+    size = {"width": width, "height": height}
+    return {"key": picture.key, **size, "seen": images.add_frames(picture.seen), "comparisons": comparisons}
+
+
+def _places(
+    comparison: Comparison, pixel: tuple[int, int] | None, focus: int, size: tuple[int, int]
+) -> list[list[float] | None]:
+    """The ring's centre as shares of the width and height. Only a finding with a place has a ring."""
+
+    def shares(point: tuple[int, int], lengths: Iterable[int]) -> list[float]:
+        return [(place + 0.5) / length for place, length in zip(point, lengths, strict=True)]
+
+    if pixel is None:
+        return [None] * len(comparison.heat)
+    places = [
+        shares(peak(each), each.shape[::-1]) if each.max() > comparison.full / 2 else None for each in comparison.heat
+    ]
+    places[focus] = shares(pixel, size)
+    return places

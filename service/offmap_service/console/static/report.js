@@ -1,54 +1,64 @@
 // The report of `offmap replay`: a table of episodes, and the console's views for each.
-// Its modules are joined into one script, so their top-level names must differ.
-import { fill, h } from "./dom.js";
-import { count, fixed, moment } from "./format.js";
-import { back, badge, brand, choice, empty, facts, heading, matches, notice, searchBox } from "./parts.js";
-import { address, focusHeading, openView } from "./router.js";
-import { finding, sceneView } from "./scene.js";
-import { table } from "./table.js";
-import { traceCharts } from "./traces.js";
+import { sceneView } from "evidence/scene.js";
+import { nearnessChart, surpriseChart } from "evidence/traces.js";
+import { fill, h } from "lib/dom.js";
+import { count, moment, percent } from "lib/format.js";
+import { badge, brand, checkNext, choice, empty, facts, heading, matches, notice, searchBox } from "lib/parts.js";
+import { address, backLink, focusHeading, openView } from "lib/router.js";
+import { PAGE_ROWS, table } from "lib/table.js";
 
 const report = JSON.parse(document.getElementById("report").textContent);
-const episodes = report.episodes.map((episode, index) => ({
-  ...episode,
-  index,
-  halted: episode.halt_step != null,
-  peak: episode.trace.cusum ? Math.max(...episode.trace.cusum) : null,
-}));
+const episodes = report.episodes.map((episode, index) => ({ ...episode, index, halted: episode.halt_step != null }));
 const haltedCount = episodes.filter((episode) => episode.halted).length;
-const picked = { filter: "all", query: "", order: { column: 0, reversed: false } };
+const collator = new Intl.Collator(undefined, { numeric: true });
+// Outside the view, so that they outlast a visit to an episode.
+const chosen = { show: "all", query: "", sort: "halted", descending: true, limit: PAGE_ROWS };
 
 const resultBadge = (halted) => (halted ? badge("danger", "Halted") : badge("good", "No halt"));
-const EPISODE_COLUMNS = [
-  { title: "Result", kind: "status", value: (e) => e.halted, cell: resultBadge, sortBy: (e) => Number(!e.halted) },
+const COLUMNS = [
+  { title: "Result", kind: "result", sort: "halted", descending: true, value: (e) => e.halted, cell: resultBadge },
   {
     title: "Episode",
-    kind: "prose",
+    kind: "name",
+    sort: "name",
     value: (e) => [e.index, e.name, e.reason],
     cell: ([index, name, reason]) => [h("a", { href: address("episode", index) }, name), reason && h("p.hint", reason)],
-    sortBy: (e) => e.name,
   },
-  { title: "Halt step", kind: "wide number", value: (e) => e.halt_step ?? "–", sortBy: (e) => e.halt_step },
-  { title: "Steps", kind: "wide number", value: (e) => e.steps, sortBy: (e) => e.steps, descending: true },
-  { title: "Peak cusum", kind: "wide number", value: (e) => fixed(e.peak), sortBy: (e) => e.peak, descending: true },
+  { title: "Halt step", kind: "wide number", sort: "halt_step", value: (e) => e.halt_step ?? "–" },
+  { title: "Steps", kind: "wide number", sort: "steps", descending: true, value: (e) => e.steps },
+  { title: "Peak nearness", kind: "wide number", sort: "peak", descending: true, value: (e) => percent(e.peak) },
 ];
 
+function compare(a, b) {
+  const [x, y] = [a[chosen.sort], b[chosen.sort]];
+  const order = typeof x === "string" ? collator.compare(x, y) : (x ?? -1) - (y ?? -1);
+  return chosen.descending ? -order : order;
+}
+
 function episodesView() {
-  const list = table("Episodes", EPISODE_COLUMNS, (episode) => String(episode.index), picked.order);
+  const onmore = () => choose({ limit: chosen.limit + PAGE_ROWS });
+  const list = table({
+    label: "Episodes",
+    columns: COLUMNS,
+    key: (e) => e.index,
+    order: chosen,
+    onsort: choose,
+    onmore,
+  });
   const nothing = empty("No episode matches");
 
-  function pick(change) {
-    const { filter, query } = Object.assign(picked, change);
-    const shown = episodes.filter((e) => (filter === "all" || e.halted) && matches(query, [e.name, e.reason]));
-    list.show(shown);
-    nothing.hidden = shown.length > 0;
+  function choose(change) {
+    const { show, query, limit } = Object.assign(chosen, change);
+    const found = episodes.filter((e) => (show === "all" || e.halted) && matches(query, [e.name, e.reason]));
+    list.show(found.toSorted(compare).slice(0, limit), found.length);
+    nothing.hidden = found.length > 0;
   }
 
   const options = { all: ["All", h("b", episodes.length)], halted: ["Halted", h("b", haltedCount)] };
   const controls = h(
     "header",
-    choice("Show", options, picked.filter, (filter) => pick({ filter })),
-    searchBox("Filter by file or reason", picked.query, (query) => pick({ query })),
+    choice("Show", options, chosen.show, (show) => choose({ show })),
+    searchBox("Filter by file or reason", chosen.query, (query) => choose({ query })),
   );
   const rule = episodes[0]?.rule;
   const about = facts([
@@ -58,43 +68,63 @@ function episodesView() {
     ["Steps", episodes.reduce((sum, episode) => sum + episode.steps, 0).toLocaleString("en")],
     ["Written", moment(report.time)],
   ]);
-  pick({});
+  choose({});
   const element = [
     h("header.page", heading(`${haltedCount} of ${count(episodes.length, "episode")} halted`)),
-    !rule && notice("warning", "The model is not calibrated, so no novelty halts an episode."),
+    episodes.length > 0 && !rule && notice("warning", "The model is not calibrated, so no novelty halts an episode."),
+    report.skipped.length > 0 && skippedFiles(report.skipped),
     about,
     h("section.card.flush", controls, list.element, nothing),
   ];
   return { element, title: "Episodes" };
 }
 
+function skippedFiles(problems) {
+  const lead = h(
+    "b",
+    `${count(problems.length, "file")} could not be read, and ${problems.length > 1 ? "are" : "is"} left out:`,
+  );
+  return h(".notice.danger", lead, h("ul", ...problems.map((problem) => h("li", problem))));
+}
+
 function episodeView(index) {
   const episode = episodes[Number(index)];
   if (!episode) return episodesView();
-  const { name, halted, halt_step, reason, steps, scene, trace } = episode;
+  const { name, halted, halt_step, reason, advice, steps, scene } = episode;
+  const noScene = "Only a report's first halts have their evidence drawn. Replay this episode alone to see its own.";
   const element = [
-    back("#/", "Episodes"),
-    h("header.verdict", heading(name), halted && h("p.lead", scene && h("b", finding(scene)), h("span", reason))),
+    backLink("Episodes"),
+    h("header.verdict", halted && h("p.who", name), heading(halted ? reason : name)),
     h("p.meta", resultBadge(halted), halted && h("span", `at step ${halt_step}`), h("span", count(steps, "step"))),
-    halted &&
-      !scene &&
-      notice("quiet", "Only a report's first halts have pictures. Replay this episode alone to see its own."),
-    scene ? sceneView(scene, trace) : chartsAlone(trace, halt_step),
+    checkNext(advice),
+    scene ? sceneView(scene) : halted && notice("quiet", noScene),
+    (!scene || scene.steps.length < steps) && wholeEpisode(episode),
   ];
   return { element, title: name };
 }
 
-function chartsAlone(trace, halt) {
-  const charts = traceCharts({ halt });
-  charts.element.classList.add("tall");
-  charts.show(trace);
-  return charts.element;
+/** Apart from the scene, whose slider covers only the steps around the halt. */
+function wholeEpisode({ trace, halt_step, steps }) {
+  const charts = [nearnessChart({ halt: halt_step }), surpriseChart({ halt: halt_step })];
+  for (const each of charts) {
+    each.show(trace);
+    if (halt_step != null) each.mark(trace.steps.indexOf(halt_step));
+  }
+  const [nearness, surprise] = charts.map((each) => each.element);
+  const thinned = trace.steps.length < steps && h("p.hint", "Thinned to its peaks");
+  return h(
+    "section.card.tall.whole",
+    { hidden: nearness.hidden && surprise.hidden },
+    h("header", h("h2", "The whole episode"), thinned),
+    nearness,
+    h("details", { hidden: surprise.hidden, open: nearness.hidden }, h("summary", "Scores"), surprise),
+  );
 }
 
 function showPage() {
   const view = openView(page, { "": episodesView, episode: episodeView });
   document.title = `${view.title} · offmap report`;
-  focusHeading(page);
+  focusHeading();
 }
 
 const page = h("main");

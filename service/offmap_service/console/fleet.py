@@ -1,0 +1,175 @@
+"""The answer that the console polls for: counts for its frame, one page of agents, and what needs a decision."""
+
+import time
+from collections.abc import Callable
+from difflib import get_close_matches
+from typing import Any, Literal, TypeAlias
+
+from pydantic import BaseModel, Field
+
+from offmap.protocol.halt import FLEET, Halt
+from offmap_service.api.agents import agent_rows
+from offmap_service.console.advice import advice_for
+from offmap_service.console.drawing import listed
+from offmap_service.console.incidents import incidents, shared_labels
+from offmap_service.replica.service import Service
+
+Row: TypeAlias = dict[str, Any]
+
+_RECENT_STEPS = 30
+_CARDS = 10
+_NAMES_LISTED = 12
+# The most urgent first. Running agents share a rank, so that their nearness to a halt orders them.
+_URGENCY = {"unconfirmed": 0, "lost": 1, "halted": 2, "absent": 3, "would_halt": 4, "silent": 5, "cleared": 6}
+_RUNNING = ("ok", "warning", "would_halt")
+_FILTERS: dict[str, Callable[[Row], bool]] = {
+    "all": lambda row: True,
+    "halted": lambda row: row["held"],
+    "attention": lambda row: row["status"] not in ("ok", "halted"),
+    "running": lambda row: row["status"] in _RUNNING,
+}
+_ORDERS: dict[str, Callable[[Row], Any]] = {
+    "status": lambda row: (_URGENCY.get(row["status"], len(_URGENCY)), -_percent(row["nearness_peak"])),
+    "id": lambda row: 0,
+    "model": lambda row: row["model"] or "",
+    "nearness": lambda row: _percent(row["nearness"]),
+    "peak": lambda row: _percent(row["nearness_peak"]),
+    "idle": lambda row: float("inf") if row["idle"] is None else row["idle"] // 5,
+}
+
+
+class FleetQuery(BaseModel):
+    show: Literal["all", "halted", "attention", "running"] = "all"
+    q: str = ""
+    agent: str | None = None
+    sort: Literal["status", "id", "model", "nearness", "peak", "idle"] = "status"
+    descending: bool = False
+    limit: int = Field(0, ge=0)
+    incidents: bool = False
+
+
+async def overview(service: Service, query: FleetQuery) -> dict[str, Any]:
+    active = list(service.active_halts.active.values())
+    rows = _with_halts(service, agent_rows(service), active)
+    found, lost = _found(rows, query), [row for row in rows if row["status"] == "lost"]
+    served = service.served_models.served
+    answer = {
+        "time": time.time(),
+        "revision": service.revision,
+        "problem": service.problem,
+        "unguarded": [name for name, each in served.items() if each.current.first_detector.rule is None],
+        "replicas": len({row["replica"] for row in rows if row["replica"] and row["status"] != "lost"}),
+        "halts_in_force": len(active),
+        "fleet_halted": any(halt.agent == FLEET for halt in active),
+        "counts": _counts(rows) | {"lost": len(lost), "unconfirmed": sum(row["unconfirmed"] for row in rows)},
+        "matching": _counts(found),
+        "agents": [row | {"recent": _recent(service, row["id"])} for row in _page(found, query)],
+        "similar": similar_names(service, query.agent) if query.agent else [],
+    }
+    if not query.incidents:
+        return answer
+    groups = sorted(incidents(active), key=_urgency)
+    firsts = await service.halt_views.describe([halts[0] for halts in groups[:_CARDS]])
+    return answer | {
+        "incidents": [_card(service, halts, first) for halts, first in zip(groups, firsts, strict=False)],
+        "incident_count": len(groups),
+        "lost": sorted(lost, key=lambda row: -row["last_seen"])[:_CARDS],
+    }
+
+
+def similar_names(service: Service, agent: str) -> list[str]:
+    """Agents that a name which no replica knows may have been meant for."""
+    known = service.fleet.records
+    return [] if agent in known or agent == FLEET else get_close_matches(agent, known)
+
+
+def _with_halts(service: Service, rows: list[Row], active: list[Halt]) -> list[Row]:
+    """Tells "halted" from "unconfirmed", and adds the agents that are gone while a halt still holds them."""
+    by_id = {row["id"]: row for row in rows}
+    held: set[str] = set()
+    unconfirmed: set[str] = set()
+    for halt in active:
+        if halt.agent != FLEET and halt.agent not in by_id:
+            by_id[halt.agent] = _offline_row(halt)
+        waiting, stopped = service.confirmations.of(halt)
+        held.update(waiting, stopped)
+        unconfirmed.update(waiting)
+    for agent, row in by_id.items():
+        exists = row["status"] != "absent"
+        row["held"], row["unconfirmed"] = exists and agent in held, exists and agent in unconfirmed
+        if row["held"] and row["status"] != "lost":
+            row["status"] = "unconfirmed" if row["unconfirmed"] else "halted"
+    return list(by_id.values())
+
+
+def _offline_row(halt: Halt) -> Row:
+    never_seen = halt.cause == "operator" and halt.model is None and not halt.confirmed
+    unknown = dict.fromkeys(("idle", "last_seen", "replica", "nearness", "nearness_peak"))
+    status = "absent" if never_seen else "halted"
+    return unknown | {"id": halt.agent, "model": halt.model, "labels": halt.labels, "step": halt.step, "status": status}
+
+
+def _found(rows: list[Row], query: FleetQuery) -> list[Row]:
+    if query.agent is not None:
+        return [row for row in rows if row["id"] == query.agent]
+    if not (words := query.q.casefold().split()):
+        return rows
+    return [row for row in rows if all(map(_searchable(row).__contains__, words))]
+
+
+def _searchable(row: Row) -> str:
+    labels = (f"{name}={value}" for name, value in row["labels"].items())
+    return "\n".join([row["id"], row["model"] or "", "shadow" * bool(row.get("shadow")), *labels]).casefold()
+
+
+def _counts(rows: list[Row]) -> dict[str, int]:
+    return {name: sum(map(admits, rows)) for name, admits in _FILTERS.items()}
+
+
+def _page(rows: list[Row], query: FleetQuery) -> list[Row]:
+    if not query.limit:
+        return []
+    by_name = sorted(filter(_FILTERS[query.show], rows), key=lambda row: _natural(row["id"]))
+    if query.sort == "id" and query.descending:
+        by_name.reverse()
+    return sorted(by_name, key=_ORDERS[query.sort], reverse=query.descending)[: query.limit]
+
+
+def _natural(name: str) -> tuple[str, int]:
+    """Puts arm-2 before arm-10."""
+    stem = name.rstrip("0123456789")
+    return stem.casefold(), int(name[len(stem) :] or 0)
+
+
+def _percent(share: float | None) -> float:
+    """Whole, so that rows do not change places over a difference that the page does not show."""
+    return -1 if share is None else 100 * share // 1
+
+
+def _recent(service: Service, agent: str) -> list[float]:
+    session = service.registry.sessions.get(agent)
+    return listed(session.traced("nearness")[-_RECENT_STEPS:]) if session else []
+
+
+def _urgency(halts: list[Halt]) -> tuple[bool, bool, float]:
+    """A fleet halt comes first, then machines that may still be moving, then the latest."""
+    return halts[0].agent != FLEET, all(halt.confirmed for halt in halts), -halts[-1].time
+
+
+def _card(service: Service, halts: list[Halt], first: dict[str, Any]) -> dict[str, Any]:
+    agents = list(dict.fromkeys(halt.agent for halt in halts))
+    unconfirmed = list(dict.fromkeys(agent for halt in halts for agent in service.confirmations.of(halt)[0]))
+    return {
+        "first": brief(first),
+        "advice": advice_for(halts[0].cause, halts[0].finding),
+        "agents": agents[:_NAMES_LISTED],
+        "agent_count": len(agents),
+        "unconfirmed": unconfirmed[:_NAMES_LISTED],
+        "unconfirmed_count": len(unconfirmed),
+        "labels": shared_labels(halts),
+    }
+
+
+def brief(halt: dict[str, Any]) -> dict[str, Any]:
+    """A described halt without its long lists. A robot's halt has over a hundred scores."""
+    return {name: value for name, value in halt.items() if name not in ("scores", "held_by", "stopped", "unconfirmed")}

@@ -1,0 +1,91 @@
+"""The console of one replica, while the agents are on another and both share Redis."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from playwright.sync_api import expect
+
+import offmap
+from tests.agents import PATIENT, episode, feed
+from tests.browser import complete_form, heading, press, send_form
+from tests.servers import Redis, Service, wait_for
+
+pytestmark = pytest.mark.needs("chromium", "redis-server")
+HANGS_IN_ON_HALT = """
+import sys, time, offmap
+from tests.agents import PATIENT, episode, feed
+monitor = offmap.connect(sys.argv[1], agent="hangs", on_halt=lambda _: time.sleep(600), max_gap=None, **PATIENT)
+feed(monitor, episode(2))
+print(flush=True)
+time.sleep(600)
+"""
+
+
+@pytest.fixture(scope="module")
+def replicas(toy, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("replicas")
+    with Redis(folder) as redis:
+        here, there = (Service(toy.model, folder=folder, store=redis.url).start(wait=False) for _ in range(2))
+        try:
+            yield SimpleNamespace(here=here.wait(), there=there.wait())
+        finally:
+            for replica in (here, there):
+                replica.__exit__()
+
+
+def test_bob_is_told_that_ana_cleared_it_first_and_can_correct_her_mark(page, replicas):
+    with offmap.connect(replicas.there.url, agent="cart", on_halt=id, max_gap=None, **PATIENT) as monitor:
+        halt_id = feed(monitor, episode(2, broken_at=2))[-1].halt_id
+        page.goto(f"{replicas.here.url}/#/halt/{halt_id}")
+        press(page, "Clear this halt")
+        ana = {"by": "Ana", "reason": "a gust", "outcome": "real"}
+        replicas.there.http.post(f"/v1/halts/{halt_id}/clear", json=ana).raise_for_status()
+        send_form(page, by="Bob", outcome="False alarm")
+        expect(page.locator("dialog .failure")).to_contain_text("Ana")
+        press(page, "Cancel")
+        press(page, "Correct the outcome")
+        complete_form(page, by="Bob", reason="no gust in the video", outcome="False alarm")
+        entries = [f"Cleared as a real change by Ana on {today(page)}", "Corrected to false alarm by Bob"]
+        expect(page.locator(".history li")).to_contain_text(entries)
+    page.goto(replicas.here.url)
+    expect(page.locator(".rates")).to_contain_text("1 false halt")
+
+
+def today(page):
+    return page.evaluate("new Date().toLocaleDateString(undefined, {dateStyle: 'medium'})")
+
+
+def test_halt_all_names_who_has_not_stopped_and_a_crashed_agent_stays_lost_through_a_restart(page, replicas, request):
+    here, there = replicas.here, replicas.there
+    command = [sys.executable, "-c", HANGS_IN_ON_HALT, there.url]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=request.config.rootpath) as hangs:
+        try:
+            hangs.stdout.readline()
+            with offmap.connect(there.url, agent="stops", on_halt=id, max_gap=None, **PATIENT) as stops:
+                feed(stops, episode(2))
+                page.goto(here.url)
+                expect(heading(page)).to_have_text("2 agents running")
+                press(page, "Halt all")
+                complete_form(page, reason="fire drill")
+                expect(page.locator(".notice.stopped a")).to_have_text(["stops"])
+                expect(page.locator(".notice.unconfirmed a")).to_have_text(["hangs"])
+                page.get_by_role("link", name="← Fleet").click()
+                expect(heading(page)).to_have_text("Fleet halt: 1 agent has not confirmed the stop")
+        finally:
+            hangs.kill()
+    expect(page.locator(".lost")).to_contain_text(f"Last seen {today(page)}")
+
+    here.kill()
+    expect(page.get_by_text("This page shows the fleet as it was")).to_be_visible()
+    here.start()
+    expect(page.get_by_text("Disconnected")).to_have_count(0)
+    expect(page.locator("a.incident", has_text="fire drill")).to_contain_text("Not confirmed by hangs")
+    press(page, "Attention")
+    expect(page.locator("tbody tr")).to_contain_text(["Losthangs"])
+    assert "1 lost" in page.title()
+    press(page, "Dismiss")
+    complete_form(page, reason="it is unplugged")
+    expect(page.locator(".lost")).to_have_count(0)
+    wait_for(lambda: all(agent["status"] != "lost" for agent in there.get("/v1/agents")))
