@@ -11,8 +11,6 @@ from offmap_models.detection.budget import DEFAULT_RATE
 from offmap_models.worlds.families import PRESETS
 
 logger = logging.getLogger(__name__)
-_DEFAULT_MINUTES = 5
-_DRILL_TRIALS, _DRILL_TRIALS_WITH_IMAGES = 60, 10
 
 
 def _size(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int, int] | None:
@@ -28,7 +26,7 @@ def _size(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple
 @click.command()
 @options.out_option
 @click.option(
-    "--minutes", type=options.Positive(), help=f"Train a network for this long.  [default: {_DEFAULT_MINUTES}]"
+    "--minutes", type=options.Positive(), help="Train a network for this long.  [default: 5, or at most 1 for dynamics]"
 )
 @click.option("--updates", type=click.IntRange(1), help="Train for this many updates, whatever the hardware.")
 @click.option(
@@ -65,13 +63,13 @@ def train(
     """Fit a model to nominal episodes, and calibrate it. After Ctrl-C, the same command resumes."""
     from offmap_models.checks.log_checks import require_sound
     from offmap_models.detection.budget import default_budget, shortfall
-    from offmap_models.drills.held_out import drill_all, of_folds
+    from offmap_models.drills.candidates import Candidate, try_dynamics
     from offmap_models.drills.log_report import drill_lines
     from offmap_models.logs.summary import column_lines, gap_lines
     from offmap_models.storage.model_folder import require_free
     from offmap_models.training import fitting, training
     from offmap_models.training.calibration import calibrate_with_folds, require_catches
-    from offmap_models.training.choice import default_arch
+    from offmap_models.training.choice import default_arch, default_effort
     from offmap_models.training.effort import Effort
     from offmap_models.training.spaces import infer_spaces
     from offmap_models.training.splitting import hold_out
@@ -82,8 +80,8 @@ def train(
     arch = arch or ("pretrained" if encoder else "small" if minutes or updates or batch_size else None)
     known = {incident.identity for incident in calibration.incidents(logs)}
     episodes = [episode for episode in logs.find_in(logs.paths) if episode.identity not in known]
-    chosen = [key.strip() for listed in keys for key in listed.split(",")]
-    spaces = infer_spaces(episodes, chosen, image_size, None if arch is None else arch == "pretrained", calibration.hz)
+    named = [key.strip() for listed in keys for key in listed.split(",")]
+    spaces = infer_spaces(episodes, named, image_size, None if arch is None else arch == "pretrained", calibration.hz)
     for line in (*column_lines(episodes, spaces), *gap_lines(episodes)):
         click.echo(line)
     require_sound(episodes, spaces)
@@ -105,7 +103,7 @@ def train(
         logger.warning("the model will be saved UNCALIBRATED: %s", problem)
     if preset.learns:
         training.check_readable(held_out, spaces)
-    effort = Effort(minutes or (None if updates else _DEFAULT_MINUTES), updates)
+    effort = Effort(minutes, updates) if minutes or updates else default_effort(preset, trained_on)
     with training.scratch_folder(out) as folder:
         model = fitting.train(trained_on, spaces, preset, effort, folder, device=device, seed=seed, half=half)
         if preset.learns:
@@ -120,18 +118,24 @@ def train(
             return
         with training.weights_kept(model, out):
             fitted, folds = calibrate_with_folds(model, held_out, budget)
-            require_catches(model, {"model": fitted}, incidents)
-        model = model.save(out, {"model": fitted})
+        chosen = first = Candidate.drilled(replace(model, calibrations={"model": fitted}), folds, seed)
+        if arch is None and (rival := try_dynamics(first.model, episodes, asked, folder / "rival", device, seed)):
+            chosen = rival if rival.beats(first) else first
+            click.echo(
+                f"the drill caught {first.caught:.0%} with --arch none and {rival.caught:.0%} with --arch dynamics: "
+                f"chose {chosen.model.family}"
+            )
+        with training.weights_kept(chosen.model, out):
+            require_catches(chosen.model, chosen.model.calibrations, incidents)
+        model = chosen.model.save(out, chosen.model.calibrations)
+    fitted = model.calibrations["model"]
     for line in training.fit_lines(fitted):
         click.echo(line)
-    if not asked and budget.false_halt_rate != DEFAULT_RATE:
+    if not asked and fitted.thresholds.budget.false_halt_rate != DEFAULT_RATE:
         click.echo(
-            f"{len(held_out)} episodes are too few for a {DEFAULT_RATE:.0%} budget, so this is the best that they allow"
+            f"{fitted.episodes} episodes are too few for a {DEFAULT_RATE:.0%} budget: this is the best that they allow"
         )
     calibration.report(model)
     click.echo(f"wrote {out}")
-    images = any(key.kind == "image" for key in spaces.observations.values())
-    for line in drill_lines(
-        drill_all(of_folds(model, folds), _DRILL_TRIALS_WITH_IMAGES if images else _DRILL_TRIALS, seed)
-    ):
+    for line in drill_lines(chosen.drill):
         click.echo(line)

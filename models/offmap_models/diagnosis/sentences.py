@@ -47,6 +47,22 @@ _WORDS = {
     "unexpected": _Words(
         "{feature} is {observed}, where {expected} was expected", "Check that sensor, and what moves it."
     ),
+    "weak_motor": _Words(
+        "{feature} gives about {observed_share} of its command",
+        "Check that motor, its drive and its gearing, then look for an added load.",
+    ),
+    "weak_motors": _Words(
+        "all motors give about {observed_share} of their commands",
+        "Check the power supply, then look for an added load.",
+    ),
+    "late_commands": _Words(
+        "commands act {observed_steps} late", "Look for a new buffer, a busy bus or a slow loop before the motors."
+    ),
+    "sensor_bias": _Words("{feature} reads {difference} too {direction}", "Check that sensor's mount and its zero."),
+    "unexplained": _Words(
+        "the motion departs from the model, and no weak motor, late command or sensor bias explains it",
+        "Look for a change in the load, the ground or the surroundings.",
+    ),
     "gap": _Words(
         "there is a gap in the steps: {observed} s passed between two of them, where {expected} s is usual",
         "Look for dropped messages, an overloaded computer or a clock that was set.",
@@ -125,6 +141,8 @@ def _fields(finding: Finding, step: int, rate: float | None) -> dict[str, str]:
         if value is not None:
             rate_text = f"{1 / value:.3g}" if value > 0 else "no steady number of"
             fields |= {name: f"{value:.4g}", f"{name}_share": f"{value:.0%}", f"{name}_rate": rate_text}
+    if finding.observed is not None:
+        fields["observed_steps"] = "one step" if finding.observed == 1 else f"{finding.observed:g} steps"
     if finding.observed is not None and finding.expected is not None:
         difference = finding.observed - finding.expected
         fields |= {"difference": f"{abs(difference):.3g}", "direction": "high" if difference > 0 else "low"}

@@ -139,6 +139,7 @@ def run_trials(
 def _blame(fault: Staged, finding: Finding | None) -> tuple[bool, bool | None]:
     """Whether the finding names what failed, and whether its place, if both have one, lies in the changed region."""
     named = finding is not None and finding.key == fault.key and finding.feature == fault.feature
+    named = named and finding is not None and fault.kind in (None, finding.kind)
     if finding is None or finding.pixel is None or fault.region is None:
         return named, None
     return named, named and bool(fault.region[finding.pixel[::-1]])

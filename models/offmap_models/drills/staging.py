@@ -13,7 +13,11 @@ from offmap_models.scores.features import feature_periods, features, vector_keys
 CATCH_SECONDS = 2.0
 ASSUMED_RATE = 30.0
 # Each row names a mapping from a fault's name to the fault.
-FAULT_TABLES = ("offmap_models.drills.joint_faults:FAULTS", "offmap_models.drills.camera_faults:FAULTS")
+FAULT_TABLES = (
+    "offmap_models.drills.joint_faults:FAULTS",
+    "offmap_models.drills.command_faults:FAULTS",
+    "offmap_models.drills.camera_faults:FAULTS",
+)
 
 
 @dataclass(frozen=True)
@@ -48,9 +52,11 @@ class Staged(NamedTuple):
 
     onset: int
     steps: Steps
-    key: str
+    key: str | None
     feature: str | None = None
     region: Array | None = None
+    kind: str | None = None
+    """The finding's kind, for a fault that only its kind can name."""
 
 
 Fault: TypeAlias = Callable[[Stage, Steps, np.random.Generator], Staged | None]

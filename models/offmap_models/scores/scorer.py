@@ -14,7 +14,7 @@ from offmap_models.scores.features import features, vector_keys
 from offmap_models.scores.graph_io import SIDES, Engine, observation_input, picture_output
 from offmap_models.scores.image import PATCHES
 from offmap_models.scores.latent import graph_specs
-from offmap_models.scores.source import Fit, Outputs, ScoreSource, Traceable, Traces
+from offmap_models.scores.source import Diagnosing, Fit, Outputs, ScoreSource, Traceable, Traces
 from offmap_models.scores.sources import load_sources
 
 
@@ -99,10 +99,14 @@ class Scorer:
 
     def explain(self, score: str, states: Array, steps: Steps, rows: Array) -> Finding | None:
         """What the score's source finds in a batch of one step. For one of the graph's, what the features show."""
+        prediction = self.predict(states, steps, rows)[1]
+        for each, place in self._places.items():
+            if isinstance(each, Diagnosing) and (cause := each.diagnose(states[:, place], steps, rows, prediction)):
+                return cause
         source, index = self._owners.get(score) or (self.sources.get("vector"), 0)
         if source is None:
             return None
-        return source.explain(index, states[:, self._places[source]], steps, rows, self.predict(states, steps, rows)[1])
+        return source.explain(index, states[:, self._places[source]], steps, rows, prediction)
 
     def trace(self, score: str | None, states: Array, steps: Steps, rows: Array) -> Traces | None:
         """What the score's source expected of the vector keys or, if it predicts none, what the last source did."""

@@ -45,6 +45,12 @@ class ScoreSource(Protocol):
         """
 
 
+@runtime_checkable
+class Diagnosing(Protocol):
+    def diagnose(self, state: Array, steps: Steps, rows: Array, prediction: Outputs) -> Finding | None:
+        """The cause of a halt, if the source can tell it. It is asked first, whichever score fired."""
+
+
 class Traces(NamedTuple):
     """[batch, features] each. `commanded` is NaN for a feature that no command drives."""
 

@@ -16,6 +16,7 @@ SOURCES = {
     "camera_health": "offmap_models.scores.cameras.health",
     "camera_lag": "offmap_models.scores.cameras.lag",
     "camera_features": "offmap_models.scores.cameras.features",
+    "dynamics": "offmap_models.scores.dynamics.source",
 }
 
 

@@ -6,8 +6,15 @@ import numpy as np
 
 from offmap.spaces import Spaces
 from offmap_models.logs.episode import Episode
-from offmap_models.scores.joints.fitting import suits
+from offmap_models.scores.joints.fitting import drivers_of, suits
+from offmap_models.storage.model_folder import Model
+from offmap_models.training.effort import Effort
 from offmap_models.training.image_keys import needs_encoder
+from offmap_models.worlds.family import Preset
+
+_DEFAULT_MINUTES = 5
+_FEWEST_DYNAMICS_ROWS = 5000
+_ROWS_AN_UPDATE, _FEWEST_UPDATES, _MOST_UPDATES = 12, 500, 4000
 
 
 def default_arch(spaces: Spaces, episodes: Sequence[Episode]) -> str:
@@ -17,3 +24,19 @@ def default_arch(spaces: Spaces, episodes: Sequence[Episode]) -> str:
     vectors = all(key.kind == "vector" for key in spaces.observations.values())
     # Each fold must suit them too.
     return "none" if vectors and suits(spaces, np.array([episode.rows for episode in episodes]), 0.75) else "small"
+
+
+def may_need_dynamics(first: Model, training: Sequence[Episode]) -> bool:
+    """Whether to try a dynamics model too. Where most features follow a command, the joints' scores suffice."""
+    fits = first.calibrations["model"].fits
+    if first.has_network or "joints" not in fits or sum(episode.rows for episode in training) < _FEWEST_DYNAMICS_ROWS:
+        return False
+    return float(np.mean(drivers_of(fits["joints"]).command >= 0)) < 0.5
+
+
+def default_effort(preset: Preset, training: Sequence[Episode]) -> Effort:
+    """A dynamics model sees each row about twenty times. With more it would be too sure of itself on new ones."""
+    if preset.family != "dynamics":
+        return Effort(_DEFAULT_MINUTES)
+    updates = sum(episode.rows for episode in training) // _ROWS_AN_UPDATE
+    return Effort(1, min(max(updates, _FEWEST_UPDATES), _MOST_UPDATES))

@@ -85,7 +85,8 @@ class Dynamics(TrainableWorldModel):
     Each extra is [batch, regimes, ...]. `errors` are in units of `error_scales`, which are in the features' own. A
     fault of size 1 would move the errors by a vector of some length, its *signal*; its *match* is the errors' part
     along that vector. The faults are a dead `motor` (each alone, then all together if there are several), a `delay` of
-    1 to 4 steps, and a `bias` of one unit in each feature.
+    1 to 4 steps, and a `bias` of one unit in each feature. `activity`, [batch, 1], is the largest change in a feature
+    or a command, in usual changes.
     """
 
     def __init__(self, spaces: Spaces, config: DynamicsConfig) -> None:
@@ -159,6 +160,8 @@ class Dynamics(TrainableWorldModel):
         inputs, change = self._standard(before), self._change(before, observed)
         each = [self._test(network, inputs, change, commands, begun) for network in self.networks]
         extras = {name: torch.stack([tests[name] for tests in each], 1) for name in each[0]}
+        moves = torch.cat([change / self.usual_change, action - commands[:, 1]], 1)
+        extras["activity"] = moves.abs().amax(1, keepdim=True)
         errors, scales = extras["errors"], extras["error_scales"]
         likeliest = (misfits.argmin(1, keepdim=True) == torch.arange(regimes, device=state.device)).float()
         expected = observed[:, : self._features] - (likeliest[:, :, None] * errors * scales).sum(1)

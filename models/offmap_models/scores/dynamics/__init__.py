@@ -1,0 +1,1 @@
+"""Scores and diagnoses from the errors of a dynamics model."""
