@@ -3,6 +3,9 @@
 import gymnasium as gym
 import numpy as np
 
+from offmap.envs.recorder import Recorded
+from offmap_models.drills.playing import play
+
 STEP_SECONDS = 0.05
 
 
@@ -36,3 +39,10 @@ def hold_up(observation):
 
 def overload(env):
     env.unwrapped.mass *= 20
+
+
+def record(folder, episodes, seed=0, env=None):
+    with Recorded(env or Balancer(), folder) as recorded:
+        for episode in range(episodes):
+            list(play(recorded, hold_up, 100_000 * seed + episode))
+    return folder

@@ -4,37 +4,59 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from offmap.errors import InputError
 from offmap.files import write_atomically
-from offmap_models.adaptation.measures import Measures, feature_spreads, measure
+from offmap_models.adaptation.gate import compare, losses_text
+from offmap_models.adaptation.measures import feature_spreads, measure
 from offmap_models.adaptation.method import Method
 from offmap_models.adaptation.planning import Env, Imagination, check_env, intervene
-from offmap_models.adaptation.regimes import Regime, share_out
+from offmap_models.adaptation.refitting import copy_of, with_new_network
+from offmap_models.adaptation.regimes import Regime, Way, share_out, way_of
 from offmap_models.adaptation.report import REPORT, REPORT_FORMAT, Effect, Report, forgetting
 from offmap_models.adaptation.tuning import Tuner, load_rssm, open_tuner
-from offmap_models.detection.budget import Budget, shortfall
+from offmap_models.detection.budget import Budget, default_budget, shortfall
+from offmap_models.drills.held_out import of_folds
+from offmap_models.drills.log_drill import HeldOut
 from offmap_models.engines.eager import torch_device
 from offmap_models.logs.episode import Episode
 from offmap_models.monitoring.detector import Detector
 from offmap_models.storage.model_folder import Model, require_free
-from offmap_models.training.calibration import calibrate, require_catches
-from offmap_models.training.loop import Effort
+from offmap_models.training.calibration import calibrate, calibrate_with_folds, require_catches
+from offmap_models.training.choice import default_effort
+from offmap_models.training.cross_fitting import Fold
+from offmap_models.training.effort import Effort
+from offmap_models.training.splitting import between_gaps
 from offmap_models.training.training import check_readable, scratch_folder
+from offmap_models.worlds.families import PRESETS
 
 logger = logging.getLogger(__name__)
+_TUNING_EFFORT = Effort(minutes=2, updates=800)
+_MOST_REPORTED, _MOST_REPORTED_BYTES = 500, 256 << 20
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """What the report holds besides the errors and halts. `envs` are by regime."""
+    """What the report holds besides the errors and halts, and what the child must pass. `envs` are by regime."""
 
     naive: bool = True
     envs: Mapping[str, Env] = field(default_factory=dict)
     planned_episodes: int = 8
     must_catch: Sequence[Episode] = ()
+    accept_loss: bool = False
+
+
+class _Made(NamedTuple):
+    """`held_out` is the child's, by regime."""
+
+    child: Model
+    held_out: dict[str, list[HeldOut]]
+    naive: Model | None
+    planning: dict[str, dict[str, Effect]]
 
 
 def adapt(
@@ -44,8 +66,8 @@ def adapt(
     out: Path,
     *,
     method: Method,
-    effort: Effort,
-    budget: Budget,
+    effort: Effort | None,
+    budget: Budget | None,
     evidence: Evidence,
     device: str = "auto",
 ) -> tuple[Model, Report]:
@@ -53,25 +75,35 @@ def adapt(
     require_free(out)
     if out.resolve().is_relative_to(parent.folder.resolve()):
         raise InputError(f"{out} is inside model {parent.name}, which is never changed: choose another --out")
-    load_rssm(parent)
+    way = way_of(parent)
+    if evidence.envs and way is not Way.FINE_TUNE:
+        raise InputError(f"--env and --keep-env need an RSSM to plan with, and model {parent.name} is none")
     for episode in (*new[:1], *old[:1]):
         next(episode.valid_steps(parent.spaces, taker=f"model {parent.name}"), None)
+    budget = budget or default_budget([episode.rows for episode in (*old, *new)])
     regimes = share_out(parent, old, new, budget, method.seed)
     _check(parent, regimes, evidence)
-    with scratch_folder(out) as folder, open_tuner(parent, regimes, torch_device(device), folder) as tuner:
-        child = _calibrated(tuner.tune(method, effort, folder, out.resolve().name), parent, regimes, budget)
-        require_catches(child, child.calibrations, evidence.must_catch)
-        models, updates = {"before": parent, "after": child}, child.description.origin["updates"]
-        if evidence.naive:
-            naive = tuner.tune(replace(method, ewc=0, rehearsal=0), Effort(updates=updates), folder / "naive", "naive")
-            models["naive"] = _calibrated_naively(naive, regimes, budget)
-        measures = _measures(models, regimes)
-        planning = _planning(models, tuner, evidence, method.seed)
-        report = Report(
-            REPORT_FORMAT, parent.name, parent.digest, method, updates, measures, forgetting(measures), planning
-        )
-        write_atomically(child.folder / REPORT, msgspec.json.format(msgspec.json.encode(report)) + b"\n")
-        return child.save(out, child.calibrations), report
+    with scratch_folder(out) as folder:
+        name = out.resolve().name
+        if way is Way.FINE_TUNE:
+            with open_tuner(parent, regimes, torch_device(device), folder) as tuner:
+                made = _fine_tuned(tuner, method, effort or _TUNING_EFFORT, budget, evidence, folder, name)
+        elif way is Way.NEW_NETWORK:
+            training = regimes["new"].training
+            effort = effort or default_effort(PRESETS["dynamics"], training)
+            child = with_new_network(parent, training, method, effort, folder, folder / "models" / name, device)
+            made = _refitted(child, regimes, budget)
+        else:
+            made = _refitted(copy_of(parent, folder / "models" / name), regimes, budget)
+        require_catches(made.child, made.child.calibrations, evidence.must_catch)
+        report = _report(parent, made, method)
+        if (losses := losses_text(report.drill)) and not evidence.accept_loss:
+            raise InputError(
+                f"the adapted model would catch fewer staged faults than model {parent.name}: {losses}. "
+                "Give more new episodes, or repeat the command with --accept-loss"
+            )
+        write_atomically(made.child.folder / REPORT, msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+        return made.child.save(out, made.child.calibrations), report
 
 
 def _check(parent: Model, regimes: Mapping[str, Regime], evidence: Evidence) -> None:
@@ -79,45 +111,81 @@ def _check(parent: Model, regimes: Mapping[str, Regime], evidence: Evidence) -> 
         check_env(env, parent.spaces, f"the {name} regime's environment")
         if unpaid := [episode.name for episode in regimes[name].training if "reward" not in episode.columns]:
             raise InputError(f'{unpaid[0]} has no "reward", which planning needs')
-    unread = [episode for regime in regimes.values() for episode in regime.calibration + regime.held_out]
-    check_readable(unread, parent.spaces)
+    for regime in regimes.values():
+        for episode in regime.training + regime.calibration + regime.held_out:
+            between_gaps(episode, parent.spaces.rate)
+        if regimes["new"].training:
+            check_readable(regime.calibration + regime.held_out, parent.spaces)
+
+
+def _refitted(child: Model, regimes: Mapping[str, Regime], budget: Budget) -> _Made:
+    """Each episode is reported on with sources that were fitted on other episodes."""
+    episodes, identities = _pooled([regime.calibration for regime in regimes.values()])
+    calibration, folds = calibrate_with_folds(child, episodes, budget, regimes=identities)
+    child, held_out = replace(child, calibrations={"model": calibration}), {}
+    for number, name in enumerate(regimes):
+        own = [[run for run in fold.runs if run.regime == number] for fold in folds]
+        size = sum(run.steps.nbytes for runs in own for run in runs)
+        stride = 1 + max(sum(map(len, own)) // _MOST_REPORTED, size // _MOST_REPORTED_BYTES)
+        held_out[name] = of_folds(
+            child, [Fold(fold.fits, runs[::stride]) for fold, runs in zip(folds, own, strict=True)]
+        )
+    return _Made(child, held_out, None, {})
+
+
+def _fine_tuned(
+    tuner: Tuner, method: Method, effort: Effort, budget: Budget, evidence: Evidence, folder: Path, name: str
+) -> _Made:
+    parent, (old, new) = tuner.parent, (regime.calibration for regime in tuner.regimes.values())
+    child, naive = recalibrate(tuner.tune(method, effort, folder, name), [old, new], budget), None
+    if "agent" in parent.calibrations and "agent" not in child.calibrations:
+        logger.warning("unlike its parent, the new model will refuse an agent's own h: that needs episodes that log it")
+    if evidence.naive:
+        same = Effort(updates=child.description.origin["updates"])
+        naive = tuner.tune(replace(method, ewc=0, rehearsal=0), same, folder / "naive", "naive")
+        naive = recalibrate(naive, [old, new] if shortfall([each.rows for each in new], budget) else [new], budget)
+    models, planning = {"before": parent, "after": child} | ({"naive": naive} if naive else {}), {}
+    for regime, env in evidence.envs.items():
+        logged = tuner.buffers[regime]
+        minds = {label: Imagination(load_rssm(model), logged, method.seed) for label, model in models.items()}
+        planning[regime] = intervene(env, minds, evidence.planned_episodes, method.seed)
+    held_out = {regime: [_in_memory(child, each.held_out)] for regime, each in tuner.regimes.items()}
+    return _Made(child, held_out, naive, planning)
+
+
+def _in_memory(model: Model, episodes: Sequence[Episode]) -> HeldOut:
+    sizes = np.cumsum([episode.rows for episode in episodes]) * model.spaces.dtype().itemsize
+    chosen = episodes[: max(1, int(np.sum(sizes <= _MOST_REPORTED_BYTES)))]
+    return HeldOut(Detector(model), [np.concatenate(list(episode.valid_steps(model.spaces))) for episode in chosen])
 
 
 def recalibrate(model: Model, regimes: Sequence[Sequence[Episode]], budget: Budget) -> Model:
-    episodes = [episode for regime in regimes for episode in regime]
-    identities = [{episode.identity for episode in regime} for regime in regimes]
+    episodes, identities = _pooled(regimes)
     return replace(model, calibrations=calibrate(model, episodes, budget, regimes=identities))
 
 
-def _calibrated(child: Model, parent: Model, regimes: Mapping[str, Regime], budget: Budget) -> Model:
-    child = recalibrate(child, [regime.calibration for regime in regimes.values()], budget)
-    if "agent" in parent.calibrations and "agent" not in child.calibrations:
-        logger.warning("unlike its parent, the new model will refuse an agent's own h: that needs episodes that log it")
-    return child
+def _pooled(regimes: Sequence[Sequence[Episode]]) -> tuple[list[Episode], list[set[str]]]:
+    return [each for regime in regimes for each in regime], [{each.identity for each in regime} for regime in regimes]
 
 
-def _calibrated_naively(model: Model, regimes: Mapping[str, Regime], budget: Budget) -> Model:
-    """On the new regime alone, if that has the episodes for it."""
-    new = regimes["new"].calibration
-    sets = [regimes["old"].calibration, new] if shortfall([episode.rows for episode in new], budget) else [new]
-    return recalibrate(model, sets, budget)
+def _report(parent: Model, made: _Made, method: Method) -> Report:
+    calibrated = "model" in parent.calibrations
+    before = Detector(parent if calibrated else replace(parent, calibrations={}))
+    tried = {"before": _tried_by(before, made), "after": made.held_out}
+    tried |= {"naive": _tried_by(Detector(made.naive), made)} if made.naive else {}
+    spreads = feature_spreads(made.held_out["old"])
+    measures = {name: {regime: measure(each, spreads) for regime, each in own.items()} for name, own in tried.items()}
+    drill = compare(before, made.held_out["old"], made.held_out["new"], method.seed) if calibrated else {}
+    if calibrated and not drill:
+        logger.warning("the two models were not compared: no fault could be staged in the old episodes")
+    updates = made.child.description.origin["updates"]
+    return Report(
+        REPORT_FORMAT, parent.name, parent.digest, method, updates, measures, forgetting(measures), made.planning, drill
+    )
 
 
-def _measures(models: Mapping[str, Model], regimes: Mapping[str, Regime]) -> dict[str, dict[str, Measures]]:
-    spreads = feature_spreads(regimes["old"].held_out, models["before"].spaces)
-    detectors = {
-        name: Detector(model if "model" in model.calibrations else replace(model, calibrations={}))
-        for name, model in models.items()
-    }
+def _tried_by(detector: Detector, made: _Made) -> dict[str, list[HeldOut]]:
     return {
-        name: {regime: measure(detector, each.held_out, spreads) for regime, each in regimes.items()}
-        for name, detector in detectors.items()
+        regime: [HeldOut(detector, [steps for _, episodes in own for steps in episodes])]
+        for regime, own in made.held_out.items()
     }
-
-
-def _planning(models: Mapping[str, Model], tuner: Tuner, evidence: Evidence, seed: int) -> dict[str, dict[str, Effect]]:
-    planning = {}
-    for regime, env in evidence.envs.items():
-        minds = {name: Imagination(load_rssm(model), tuner.buffers[regime], seed) for name, model in models.items()}
-        planning[regime] = intervene(env, minds, evidence.planned_episodes, seed)
-    return planning

@@ -1,4 +1,4 @@
-"""Dwelling on what the model still draws worst.
+"""Trains more often on the worst-reconstructed steps.
 
 The halting rule's limits are set by the worst nominal steps. After a short fine-tuning those are the rare views of the
 new regime, which uniform sampling shows too seldom to learn.

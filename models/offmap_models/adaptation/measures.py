@@ -1,66 +1,67 @@
-"""How well a model knows a regime, on episodes that it was neither trained nor calibrated on."""
+"""How well a model knows a regime, on episodes that its network and its score sources were not fitted on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from offmap.spaces import Array, Spaces, Steps
-from offmap_models.logs.episode import Episode
+from offmap.spaces import Array, Steps
+from offmap_models.drills.log_drill import HeldOut
 from offmap_models.monitoring.detector import Detector
 from offmap_models.monitoring.episode_batches import EpisodeCursor, run_batched
+from offmap_models.scores.features import vector_keys
 
 _SPREAD_ROWS = 4000
 
 
 @dataclass(frozen=True)
 class Measures:
-    """`prediction_error` is None without a decoder, and the halts are None without a calibration."""
+    """`prediction_error` is None without a decoder, `kl` without a latent state, the halts without a calibration."""
 
     prediction_error: float | None
-    kl: float
+    kl: float | None
     false_halts: int | None
     false_halt_rate: float | None
     episodes: int
     steps: int
 
 
-def feature_spreads(episodes: Sequence[Episode], spaces: Spaces) -> dict[str, Array]:
+def feature_spreads(held_out: Sequence[HeldOut]) -> dict[str, Array]:
     """The standard deviation of each feature of the vector keys, or 1 for a constant one."""
-    names = [name for name, key in spaces.observations.items() if key.kind == "vector"]
-    if not names:
-        return {}
-    most = max(2, _SPREAD_ROWS // len(episodes))
-    firsts = (next(episode.valid_steps(spaces))["observation"] for episode in episodes)
-    picked = np.concatenate([rows[:: max(1, len(rows) // most)].copy() for rows in firsts])
-    spreads = {name: picked[name].astype(np.float64).std(0) for name in names}
+    episodes = [steps for _, own in held_out for steps in own]
+    stride = max(1, sum(map(len, episodes)) // _SPREAD_ROWS)
+    spreads = {
+        name: np.concatenate([steps["observation"][name][::stride] for steps in episodes]).std(0, dtype=float)
+        for name in vector_keys(held_out[0].detector.model.spaces)
+    }
     return {name: np.where(spread > 1e-9, spread, 1) for name, spread in spreads.items()}
 
 
-def measure(detector: Detector, episodes: Sequence[Episode], spreads: dict[str, Array]) -> Measures:
+def measure(held_out: Sequence[HeldOut], spreads: dict[str, Array]) -> Measures:
     """The prediction error is the mean absolute error of the observation as predicted before it was seen.
 
     It is averaged over the keys, with pixels in 0..255 and features in units of `spreads`. Row 0 does not count.
     """
-    spaces = detector.model.spaces
+    results = [result for detector, episodes in held_out for result in _scored(detector, episodes, spreads)]
+    means = {name: float(np.concatenate([result[name][1:] for result in results]).mean()) for name in results[0]}
+    halted, steps = [bool(result["halts"].any()) for result in results], sum(len(r["halts"]) - 1 for r in results)
+    count, rate = (sum(halted), float(np.mean(halted))) if held_out[0].detector.rule else (None, None)
+    return Measures(means.get("error"), means.get("kl"), count, rate, len(results), steps)
+
+
+def _scored(detector: Detector, episodes: Sequence[Steps], spreads: dict[str, Array]) -> Iterator[dict[str, Array]]:
+    keys = detector.model.spaces.observations
 
     def step(states: Array, steps: Steps, rows: Array) -> tuple[Array, dict[str, Array]]:
-        judged, expected = (
-            detector.step(states, steps, rows),
-            detector.scorer.pictures(states, steps, rows == 0)["prior"],
-        )
-        results = {"halts": judged.fired | judged.invalid, "kl": judged.scores[:, detector.names.index("kl")]}
-        errors = []
-        for name, predicted in expected.items():
-            observed, classes = steps["observation"][name], spaces.observations[name].classes
+        decided, errors = detector.step(states, steps, rows), []
+        results = {"halts": decided.fired | decided.invalid}
+        if "kl" in detector.names:
+            results["kl"] = decided.scores[:, detector.names.index("kl")]
+        for name, predicted in detector.scorer.pictures(states, steps, rows == 0)["prior"].items():
+            observed, classes = steps["observation"][name], keys[name].classes
             gaps = np.abs(predicted - (observed[:, None] == np.arange(classes) if classes else observed))
             errors.append((gaps / spreads.get(name, 1)).reshape(len(rows), -1).mean(1))
-        return judged.states, results | ({"error": np.mean(errors, 0)} if errors else {})
+        return decided.states, results | ({"error": np.mean(errors, 0)} if errors else {})
 
-    results = list(
-        run_batched(step, (EpisodeCursor(each.valid_steps(spaces), detector.initial_state()) for each in episodes))
-    )
-    means = {name: float(np.concatenate([result[name][1:] for result in results]).mean()) for name in results[0]}
-    halted = sum(bool(result["halts"].any()) for result in results) if detector.rule else None
-    rate = None if halted is None else halted / len(episodes)
-    return Measures(means.get("error"), means["kl"], halted, rate, len(episodes), sum(e.rows - 1 for e in episodes))
+    cursors = (EpisodeCursor(iter([np.ascontiguousarray(steps)]), detector.initial_state()) for steps in episodes)
+    return run_batched(step, cursors)

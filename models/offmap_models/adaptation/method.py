@@ -1,4 +1,4 @@
-"""How a model is fine-tuned. Apart from the rest, so that `--help` needs no torch."""
+"""How a model is fine-tuned. It has a file of its own, so that `--help` needs no torch."""
 
 from dataclasses import dataclass
 

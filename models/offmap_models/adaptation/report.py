@@ -1,11 +1,12 @@
 """The evidence for promoting an adapted model, kept beside its weights as `adaptation.json`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from rich.console import RenderableType
 from rich.table import Column, Table
 
+from offmap_models.adaptation.gate import Comparison
 from offmap_models.adaptation.measures import Measures
 from offmap_models.adaptation.method import Method
 
@@ -27,7 +28,10 @@ class Effect:
 
 @dataclass(frozen=True)
 class Report:
-    """`models` is by model (`before`, `after`, `naive`), then regime. `planning` is by regime, then model."""
+    """`models` is by model (`before`, `after`, `naive`), then regime. `planning` is by regime, then model.
+
+    `drill` is by staged fault.
+    """
 
     format_version: int
     parent: str
@@ -37,12 +41,14 @@ class Report:
     models: dict[str, dict[str, Measures]]
     forgetting: dict[str, float]
     planning: dict[str, dict[str, Effect]] = field(default_factory=dict)
+    drill: dict[str, Comparison] = field(default_factory=dict)
 
 
 def forgetting(models: dict[str, dict[str, Measures]]) -> dict[str, float]:
-    """The rise in the old regime's prediction error, as a share of it. Without a decoder, `kl` stands in."""
+    """The rise in the old regime's prediction error, as a share of it. Without a decoder, in its `kl`, if any."""
     errors = {name: each["old"].prediction_error or each["old"].kl for name, each in models.items()}
-    return {name: error / max(errors["before"], 1e-12) - 1 for name, error in errors.items() if name != "before"}
+    before = errors.pop("before")
+    return {name: error / before - 1 for name, error in errors.items() if before and error}
 
 
 def render(report: Report) -> Iterator[RenderableType]:
@@ -53,8 +59,17 @@ def render(report: Report) -> Iterator[RenderableType]:
             halted = "-" if each.false_halts is None else f"{each.false_halts} of {each.episodes}"
             table.add_row(regime, name, _number(each.prediction_error), _number(each.kl), halted)
     yield table
-    naive = f" (naive fine-tuning: {report.forgetting['naive']:+.1%})" if "naive" in report.forgetting else ""
-    yield f"forgetting: the old regime's error changed by {report.forgetting['after']:+.1%}{naive}"
+    if report.forgetting:
+        naive = f" (naive fine-tuning: {report.forgetting['naive']:+.1%})" if "naive" in report.forgetting else ""
+        yield f"forgetting: the old regime's error changed by {report.forgetting['after']:+.1%}{naive}"
+    if report.drill:
+        table = _table("trials", "caught before", "after", "in the new regime", "", labels=["staged fault"])
+        for name, fault in report.drill.items():
+            shares = (
+                "-" if share is None else f"{share:.0%}" for share in (fault.before, fault.after, fault.after_in_new)
+            )
+            table.add_row(name, str(fault.trials), *shares, "LOST" if fault.lost else "")
+        yield table
     if report.planning:
         table = _table("return", "ACE", "NCS")
         for regime, effects in report.planning.items():
@@ -64,8 +79,8 @@ def render(report: Report) -> Iterator[RenderableType]:
         yield table
 
 
-def _table(*figures: str) -> Table:
-    return Table("regime", "model", *(Column(name, justify="right") for name in figures), box=None, pad_edge=False)
+def _table(*figures: str, labels: Sequence[str] = ("regime", "model")) -> Table:
+    return Table(*labels, *(Column(name, justify="right") for name in figures), box=None, pad_edge=False)
 
 
 def _number(value: float | None) -> str:

@@ -12,7 +12,6 @@ import msgspec
 import numpy as np
 import torch
 
-from offmap.errors import InputError
 from offmap.spaces import Array
 from offmap_models.adaptation.consolidation import consolidated_loss, fisher_information
 from offmap_models.adaptation.hard_cases import HardCases
@@ -21,9 +20,10 @@ from offmap_models.adaptation.regimes import Regime
 from offmap_models.common.progress import tracked
 from offmap_models.storage.model_folder import TRAINED_ON, Model, create_model
 from offmap_models.training.buffer import Buffer
+from offmap_models.training.effort import Effort
 from offmap_models.training.fitting import CHECKPOINT, TRAINING_LOG, training_log
 from offmap_models.training.learner import Learner
-from offmap_models.training.loop import Effort, fit, resume
+from offmap_models.training.loop import fit, resume
 from offmap_models.worlds.families import PRESETS
 from offmap_models.worlds.latent import LatentModel
 
@@ -33,12 +33,8 @@ _FISHER_BATCHES, _FISHER_SEQUENCES = 48, 4
 
 
 def load_rssm(model: Model) -> LatentModel:
-    world = model.load() if model.plugin is None else None
-    if not isinstance(world, LatentModel):
-        raise InputError(
-            f"only an RSSM, native or imported, can be adapted, and model {model.name} is of the family "
-            f"{model.family}: train a new one on the episodes of both regimes"
-        )
+    world = model.load()
+    assert isinstance(world, LatentModel)
     return world
 
 
@@ -90,7 +86,7 @@ class Tuner:
         rng = np.random.default_rng(method.seed)
         batches = (
             plain.sequences(self.buffers["old"].sample(rng, _FISHER_SEQUENCES, _BATCHES.length))
-            for _ in tracked(range(_FISHER_BATCHES), "weighing the old regime")
+            for _ in tracked(range(_FISHER_BATCHES), "measuring the Fisher information")
         )
         loss = consolidated_loss(world, fisher_information(world, batches), method.ewc)
         return Learner(world, self.device, 0, loss, soap=True)

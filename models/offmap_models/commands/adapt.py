@@ -6,23 +6,6 @@ import click
 
 from offmap_models.adaptation.method import Method
 from offmap_models.commands import log_options, options
-from offmap_models.detection.budget import DEFAULT_RATE, Budget
-
-_DEFAULT_UPDATES, _DEFAULT_MINUTES = 800, 2
-
-
-class _KeepsMany(click.Command):
-    """`--keep a b` keeps both. Click would take b, and all but one file of a shell pattern, for new episodes."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        spelled, keeping = [], False
-        for previous, arg in zip(["", *args], args, strict=False):
-            if arg.startswith("-"):
-                keeping = arg.partition("=")[0] == "--keep"
-            elif keeping and previous != "--keep":
-                spelled.append("--keep")
-            spelled.append(arg)
-        return super().parse_args(ctx, spelled)
 
 
 class _UpTo(click.FloatRange):
@@ -36,15 +19,15 @@ class _UpTo(click.FloatRange):
         return number if number >= 0 else self.fail(f"{value} is not a number.", param, ctx)
 
 
-@click.command(cls=_KeepsMany, short_help="Teach a copy of a model a change that is here to stay.")
+@click.command(short_help="Teach a copy of a model a change that is here to stay.")
 @click.argument("model_name", metavar="MODEL")
 @click.option(
     "--keep",
     multiple=True,
     required=True,
     type=click.Path(path_type=Path),
-    metavar="OLD_EPISODES...",
-    help="Nominal episodes of the regime that the model must not forget.",
+    metavar="OLD_EPISODES",
+    help="Nominal episodes of the regime that the model must not forget. Repeatable.",
 )
 @options.out_option
 @click.option("--ewc", type=_UpTo(1e9), default=Method.ewc, help="How firmly the old regime's weights are held.")
@@ -53,13 +36,14 @@ class _UpTo(click.FloatRange):
 @click.option(
     "--updates",
     type=click.IntRange(1),
-    help=f"Fine-tune for this many updates.  [default: {_DEFAULT_UPDATES}, within {_DEFAULT_MINUTES} minutes]",
+    help="Train for this many updates.  [default: 800 within 2 minutes for an RSSM, or as in train]",
 )
 @click.option("--minutes", type=options.Positive(), help="Fine-tune for this long. The naive comparison doubles it.")
 @click.option("--naive/--no-naive", default=True, help="Also fine-tune on the new episodes alone, to compare.")
 @click.option("--env", metavar="ENV", help="The new regime's environment, to report a planner's ACE and NCS in.")
 @click.option("--keep-env", metavar="ENV", help="The old regime's, likewise.")
 @click.option("--planned-episodes", type=click.IntRange(2), default=8, help="Episodes for each of those figures.")
+@click.option("--accept-loss", is_flag=True, help="Write the model even if it catches fewer staged faults than MODEL.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option("--device", default="auto", help="Where to train. auto is CUDA where there is one.")
 @click.option("--seed", type=click.IntRange(0, 2**32), default=0)
@@ -79,6 +63,7 @@ def adapt(
     env: str | None,
     keep_env: str | None,
     planned_episodes: int,
+    accept_loss: bool,
     as_json: bool,
     device: str,
     seed: int,
@@ -86,7 +71,8 @@ def adapt(
 ) -> None:
     """Teach a copy of MODEL the new regime in EPISODES, without losing the old one.
 
-    The copy is recalibrated to MODEL's budget, unless another is given. After Ctrl-C, the same command resumes.
+    The copy is recalibrated to MODEL's budget, unless another is given, and refused if it catches fewer staged
+    faults. After Ctrl-C, the same command resumes.
     """
     import msgspec
     from rich.console import Console
@@ -95,17 +81,15 @@ def adapt(
     from offmap_models.adaptation.report import render
     from offmap_models.lab.catalog import make_env
     from offmap_models.loading.open_model import open_model
-    from offmap_models.training.loop import Effort
+    from offmap_models.training.effort import Effort
 
-    parent, flags = open_model(model_name), click.get_current_context().params
-    budget = calibration.budget_for(parent) or Budget(DEFAULT_RATE)
-    if parent.calibrations and not (flags["false_halt_rate"] or flags["steps_between_false_halts"]):
-        budget = next(iter(parent.calibrations.values())).thresholds.budget
+    parent = open_model(model_name)
+    budget = calibration.budget_for(parent)
     incidents = logs.find_in(calibration.must_catch, parent.spaces)
     known = {incident.identity for incident in incidents}
     new, old = (
         [episode for episode in episodes if episode.identity not in known]
-        for episodes in (logs.find(parent), logs.find_in(keep, parent.spaces))
+        for episodes in (logs.find_to_fit(parent), logs.find_to_fit(parent, keep))
     )
     with ExitStack() as stack:
         envs = {each: stack.enter_context(make_env(name)) for each, name in (("old", keep_env), ("new", env)) if name}
@@ -115,9 +99,9 @@ def adapt(
             new,
             out,
             method=Method(ewc, rehearsal, learning_rate, seed),
-            effort=Effort(minutes, updates) if minutes or updates else Effort(_DEFAULT_MINUTES, _DEFAULT_UPDATES),
+            effort=Effort(minutes, updates) if minutes or updates else None,
             budget=budget,
-            evidence=Evidence(naive, envs, planned_episodes, incidents),
+            evidence=Evidence(naive, envs, planned_episodes, incidents, accept_loss),
             device=device,
         )
     if as_json:

@@ -197,9 +197,9 @@ class Dynamics(TrainableWorldModel):
             tests[f"{fault}_signal"] = signal * begun
         return tests
 
-    def with_new_regime(self, keep_old: bool = True) -> "Dynamics":
+    def with_new_regime(self) -> "Dynamics":
         """A copy with one more network, which starts as the newest one and is the only one that `loss` trains."""
-        networks = [*(self.networks if keep_old else ()), self.networks[-1]]
+        networks = [*self.networks, self.networks[-1]]
         grown = Dynamics(self.spaces, self.config.model_copy(update={"regimes": len(networks)}))
         grown.load_state_dict(dict(self.named_buffers()), strict=False)
         for copy, network in zip(grown.networks, networks, strict=True):

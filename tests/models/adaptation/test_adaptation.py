@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from offmap.errors import InputError
-from offmap_models.adaptation import planning, tuning
+from offmap_models.adaptation import gate, planning, tuning
 from offmap_models.adaptation.adapt import recalibrate
 from offmap_models.adaptation.consolidation import consolidated_loss, fisher_information
 from offmap_models.adaptation.hard_cases import HardCases
@@ -27,7 +27,7 @@ from offmap_models.training.learner import Learner
 from offmap_models.worlds.interface import Sequences
 from tests.toy import ToyEnv, record, train_tiny
 
-QUICK = ("--updates", 4, "--device", "cpu")
+QUICK = ("--updates", 4, "--device", "cpu", "--accept-loss")
 
 
 class Paid(ToyEnv):
@@ -52,8 +52,9 @@ def new(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def few_fisher_batches(monkeypatch):
+def small_samples(monkeypatch):
     monkeypatch.setattr(tuning, "_FISHER_BATCHES", 2)
+    monkeypatch.setattr(gate, "_TRIALS", 2)
 
 
 def test_ewc_on_a_gaussians_mean_has_its_known_fisher_information_and_optimum():
@@ -103,8 +104,7 @@ def test_each_regime_keeps_a_linear_law_as_sharp_as_its_own(toy, tmp_path):
 
     regimes = [find_episodes([toy.episodes])[10:50], record(Sluggish(), tmp_path, 40, seed=2)]
     model = recalibrate(open_model(toy.model), regimes, Budget(0.2))
-    fit = model.calibrations["model"].features
-    assert [law.linear[0][0] for law in (fit, *fit.others)] == pytest.approx([-0.5, -0.2], abs=0.02)
+    assert model.calibrations["model"].fits["linear"]["weights"][:, 0, 0] == pytest.approx([-0.5, -0.2], abs=0.02)
     for each in replay(model, [regime[0] for regime in regimes]):
         assert each.scores["features.linear_worst"].max() < 2
 
@@ -172,8 +172,7 @@ def test_an_interrupted_run_leaves_no_model_and_resumes(cli, toy, new, tmp_path,
 
     monkeypatch.setattr(Learner, "update", interrupted)
     monkeypatch.setattr(planning, "MOST_STEPS", 3)
-    # As a shell expands `--keep old/*`.
-    arguments = ["adapt", toy.model, new, "--keep", *sorted(toy.episodes.iterdir()), "--out", tmp_path / "child"]
+    arguments = ["adapt", toy.model, new, "--keep", toy.episodes, "--out", tmp_path / "child"]
     arguments += [*QUICK, "--no-naive", "--json", "--env", "tests.toy:ToyEnv", "--planned-episodes", 2]
     stopped = cli(*arguments)
     assert (stopped.status, "the same command resumes" in stopped.err) == (130, True)
