@@ -21,6 +21,8 @@ from offmap.envs.recorder import Recorded
 from offmap.spaces import Array
 from offmap_models.adaptation.measures import feature_spreads, measure
 from offmap_models.adaptation.report import REPORT
+from offmap_models.checks.sampling import scorable
+from offmap_models.drills.log_drill import HeldOut
 from offmap_models.drills.playing import Env, play
 from offmap_models.drills.trials import delays, first_halts, trial
 from offmap_models.lab import doorkey
@@ -140,7 +142,14 @@ def main(name: str, work: Path, methods: tuple[str, ...]) -> None:
     for method in ("before", *methods):
         folder = parent.folder if method == "before" else work / method
         if not folder.exists():
-            flags = ["--updates", 800, "--no-naive", *METHODS[method], *task.planning * (method == "ewc+rehearsal")]
+            flags = [
+                "--updates",
+                800,
+                "--no-naive",
+                "--accept-loss",
+                *METHODS[method],
+                *task.planning * (method == "ewc+rehearsal"),
+            ]
             started = time.monotonic()
             run("adapt", parent.folder, new, "--keep", old, "--out", folder, *flags)
             (work / f"{method}.seconds").write_text(f"{time.monotonic() - started:.0f}")
@@ -152,11 +161,10 @@ def main(name: str, work: Path, methods: tuple[str, ...]) -> None:
 
 
 def evaluate(detector: Detector, fresh: dict, others: dict, window: int) -> dict:
-    spreads = feature_spreads(fresh["old"], detector.model.spaces)
+    held_out = {regime: [HeldOut(detector, scorable(detector.model, episodes))] for regime, episodes in fresh.items()}
+    spreads = feature_spreads(held_out["old"])
     caught = {name: len(delays(each, first_halts(detector, each), window)) / NOVEL for name, each in others.items()}
-    return {regime: vars(measure(detector, episodes, spreads)) for regime, episodes in fresh.items()} | {
-        "caught": caught
-    }
+    return {regime: vars(measure(each, spreads)) for regime, each in held_out.items()} | {"caught": caught}
 
 
 def publish(name: str, parent: Model, method: str, row: dict, report: Path) -> None:
@@ -168,7 +176,7 @@ def publish(name: str, parent: Model, method: str, row: dict, report: Path) -> N
     if method != "before":
         row["forgetting"] = row["old"]["prediction_error"] / rows["before"]["old"]["prediction_error"] - 1
         row["seconds"] = int(report.parent.with_name(f"{method}.seconds").read_text())
-        row["planning"] = json.loads(report.read_text())["planning"]
+        row |= {name: json.loads(report.read_text())[name] for name in ("planning", "drill")}
     click.echo(f"{method}: {json.dumps(row)}")
     RESULTS.write_text(json.dumps(results, indent=1) + "\n")
 

@@ -1,85 +1,134 @@
-"""Whether `calibrate --steps-between-false-halts N` keeps its word, at N = twice the calibration's steps.
+"""Whether `--steps-between-false-halts N` keeps its word, on long nominal streams.
 
-Each of several calibrations, on data of its own, judges the same nominal run of 20 N steps.
+Each calibration has a log of its own, and all of them watch the same fresh steps. A halt resets the monitor, and the
+stream runs on.
 """
 
-import itertools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from io import StringIO
+from itertools import count, islice
 from pathlib import Path
 
 import click
 import gymnasium as gym
 import numpy as np
 
-from offmap.envs.recorder import Recorded
-from offmap.spaces import Steps
-from offmap_models.detection.budget import Budget
-from offmap_models.drills.playing import Env, play
-from offmap_models.drills.trials import Trial, first_halts, trial
+from offmap.cli import offmap
+from offmap.spaces import Array
+from offmap_models.drills.playing import play
 from offmap_models.lab import doorkey
 from offmap_models.lab.catalog import make_policy
 from offmap_models.loading.open_model import open_model
-from offmap_models.logs.formats import find_episodes
 from offmap_models.monitoring.detector import Detector
-from offmap_models.storage.model_folder import Model
-from offmap_models.training.calibration import calibrate
 
-_LANES = 20
-_FRESH_SEED = 50_000_000
+Rows = Iterator[tuple[Array, Array, Array]]
+"""For several agents at once: the observation, the action that led to it, and whether it begins an episode."""
 
-
-def _calibrated(model: Model, env: Env, policy: str, steps: int, seed: int, folder: Path) -> Detector:
-    with Recorded(env, folder / "logs") as recorded:
-        act = make_policy(policy, env, seed)
-        rows = itertools.chain.from_iterable(play(recorded, act, each) for each in itertools.count(seed))
-        for _ in itertools.islice(rows, steps):
-            pass
-    fitted = calibrate(model, find_episodes([folder / "logs"]), Budget(steps_between_false_halts=2 * steps))
-    return Detector(model.save(folder / "model", fitted))
+_AGENTS = 100
+_DRIFT_STEPS = 20_000
 
 
-def _nominal(model: Model, env: Env, policy: str, steps: int) -> Iterator[Trial]:
-    act, seeds = make_policy(policy, env, _FRESH_SEED), itertools.count(_FRESH_SEED)
-    while steps > 0:
-        yield (played := trial(env, act, model.spaces, next(seeds)))
-        steps -= len(played.steps)
+def pendulum(agents: int, rng: np.random.Generator) -> Rows:
+    """One unbroken episode of Pendulum-v1's equations, under random torques."""
+    angle, speed, torque = rng.uniform(-np.pi, np.pi, agents), rng.uniform(-1, 1, agents), np.zeros(agents)
+    for step in count():
+        yield np.c_[np.cos(angle), np.sin(angle), speed], torque[:, None], np.full(agents, step == 0)
+        torque = rng.uniform(-2, 2, agents)
+        speed = (speed + 0.05 * (15 * np.sin(angle) + 3 * torque)).clip(-8, 8)
+        angle = angle + 0.05 * speed
 
 
-def _in_episodes(detector: Detector, trials: list[Trial]) -> tuple[int, int]:
-    """Steps and halts. A halt ends its episode."""
-    halts = list(first_halts(detector, trials))
-    steps = sum(len(each.steps) if halt is None else halt + 1 for each, halt in zip(trials, halts, strict=True))
-    return steps, sum(halt is not None for halt in halts)
+def cartpole(agents: int, rng: np.random.Generator) -> Rows:
+    """CartPole-v1 under a careless controller, so that it often falls and is reset."""
+    env = gym.make_vec("CartPole-v1", agents, vectorization_mode="vector_entry_point")
+    state, action, first = env.reset(seed=int(rng.integers(2**31)))[0], np.zeros(agents, int), np.ones(agents, bool)
+    ended = ~first
+    while True:
+        yield state, action, first
+        action, first = (state[:, 2] + 0.3 * state[:, 3] + rng.normal(0, 0.3, agents) > 0).astype(int), ended
+        state, _, terminated, truncated, _ = env.step(action)
+        ended = terminated | truncated
 
 
-def _in_streams(detector: Detector, trials: list[Trial]) -> tuple[int, int]:
-    """Steps and halts. After a halt the monitor is reset, and the stream runs on."""
-    lanes: Steps = np.stack([each.steps for each in trials], 1)
-    states, rows, halts = np.tile(detector.initial_state(), (len(trials), 1)), np.zeros(len(trials), int), 0
-    for steps in lanes:
-        judged = detector.step(states, steps, rows)
-        states, rows, halts = judged.states, np.where(judged.fired, 0, rows + 1), halts + int(judged.fired.sum())
-    return lanes.size, halts
+def servos(agents: int, rng: np.random.Generator) -> Rows:
+    """Three joints follow wandering targets. Their stiffness and zero drift slowly, and their noise has heavy tails."""
+    position, target, pace, drift = np.zeros((agents, 3)), np.zeros((agents, 3)), 0, rng.normal(size=(2, agents, 3))
+    for step in count():
+        yield position + 0.005 * drift[0] + 0.001 * rng.standard_t(5, (agents, 3)), target, np.full(agents, step == 0)
+        drift += -drift / _DRIFT_STEPS + np.sqrt(2 / _DRIFT_STEPS) * rng.normal(size=drift.shape)
+        pace = 0.95 * pace - 0.002 * target + rng.normal(0, 0.005, (agents, 3))
+        target = target + pace
+        position = position + 0.3 * np.exp(0.05 * drift[1]) * (target - position)
+
+
+def door_key(agents: int, rng: np.random.Generator) -> Rows:
+    def agent(seed: int) -> Iterator[tuple]:
+        env = doorkey.make()
+        policy = make_policy("competent", env, seed)
+        for each in count(seed):
+            yield from ((image, action or 0, action is None) for action, image, _ in play(env, policy, each))
+
+    for rows in zip(*(agent(int(seed)) for seed in rng.integers(2**40, size=agents)), strict=False):
+        yield tuple(map(np.array, zip(*rows, strict=True)))
+
+
+STREAMS: dict[str, Callable[[int, np.random.Generator], Rows]] = {
+    "pendulum": pendulum,
+    "cartpole": cartpole,
+    "servos": servos,
+    "doorkey": door_key,
+}
+
+
+def calibrated(name: str, rows: int, budget: float, seed: int, folder: Path) -> Detector:
+    """DoorKey uses the shipped model. The others get what `offmap train` makes by default."""
+    logged = zip(*islice(STREAMS[name](1, np.random.default_rng([1, seed])), rows), strict=True)
+    seen, action, first = map(np.concatenate, logged)
+    (logs := folder / "logs").mkdir(parents=True)
+    for number, part in enumerate(np.split(np.arange(rows), np.flatnonzero(first)[1:])):
+        np.savez(
+            logs / f"{number:06}.npz", **{"image" if name == "doorkey" else "state": seen[part]}, action=action[part]
+        )
+    command = ["calibrate", "doorkey"] if name == "doorkey" else ["train", "--seed", seed]
+    arguments = [*command, logs, "--out", folder / "model", "--steps-between-false-halts", budget]
+    with redirect_stdout(StringIO()):
+        offmap.main(list(map(str, arguments)), standalone_mode=False)
+    return Detector(open_model(folder / "model"))
+
+
+def false_halts(detectors: list[Detector], stream: Rows) -> list[int]:
+    states = [np.tile(detector.initial_state(), (_AGENTS, 1)) for detector in detectors]
+    rows, halts = np.zeros((len(detectors), _AGENTS), int), [0] * len(detectors)
+    for seen, action, first in stream:
+        rows[:, first] = 0
+        for number, detector in enumerate(detectors):
+            steps = detector.model.spaces.pack_rows({"": seen}, action, first=False)
+            decided = detector.step(states[number], steps, rows[number])
+            halted = decided.fired | decided.invalid
+            states[number], rows[number] = decided.states, np.where(halted, 0, rows[number] + 1)
+            halts[number] += int(halted.sum())
+    return halts
 
 
 @click.command()
-@click.argument("model_name", metavar="[MODEL]", default="doorkey")
-@click.option("--stream", metavar="ENV", help="Unbroken random play in this gymnasium env, in place of DoorKey.")
-@click.option("--steps", default=3000, help="Of each calibration.")
+@click.argument("names", metavar="[STREAM]...", nargs=-1, type=click.Choice(list(STREAMS)))
+@click.option("--budget", "budgets", type=float, multiple=True, default=[1e5, 1e6], help="Repeatable.")
+@click.option("--rows", default=50_000, help="Of each calibration's log.")
+@click.option("--steps", type=float, default=1e7, help="Fresh ones, for each calibration.")
 @click.option("--calibrations", default=3)
-def main(model_name: str, stream: str | None, steps: int, calibrations: int) -> None:
-    model, budget = open_model(model_name), 2 * steps
-    env, policy = (gym.make(stream, max_episode_steps=budget), "random") if stream else (doorkey.make(), "competent")
-    with tempfile.TemporaryDirectory() as name:
-        seeds = [(1 + number) * 1_000_000 for number in range(calibrations)]
-        detectors = [_calibrated(model, env, policy, steps, seed, Path(name, str(seed))) for seed in seeds]
-    totals, trials = np.zeros((calibrations, 2), int), _nominal(model, env, policy, _LANES * budget)
-    while batch := list(itertools.islice(trials, 500)):
-        totals += [(_in_streams if stream else _in_episodes)(detector, batch) for detector in detectors]
-    for judged, halts in totals:
-        ratio = f"{judged / halts / budget:.2f} N" if halts else "none"
-        click.echo(f"N = {budget}: {halts} false halts in {judged} steps; between them: {ratio}")
+def main(names: tuple[str, ...], budgets: tuple[float, ...], rows: int, steps: float, calibrations: int) -> None:
+    for name in names or ("pendulum", "cartpole", "servos"):
+        cases = [(budget, seed) for budget in budgets for seed in range(calibrations)]
+        with tempfile.TemporaryDirectory() as folder:
+            detectors = [calibrated(name, rows, *case, Path(folder, str(i))) for i, case in enumerate(cases)]
+            stream = islice(STREAMS[name](_AGENTS, np.random.default_rng(0)), int(steps) // _AGENTS)
+            for (budget, seed), detector, halts in zip(cases, detectors, false_halts(detectors, stream), strict=True):
+                ratio = f"{steps / halts / budget:.2f} N apart" if halts else "none"
+                click.echo(
+                    f"{name} ({detector.model.family}, log {seed}), N = {budget:g}: {halts} false halts, {ratio}"
+                )
 
 
 if __name__ == "__main__":

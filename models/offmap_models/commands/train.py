@@ -26,7 +26,7 @@ def _size(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple
 @click.command()
 @options.out_option
 @click.option(
-    "--minutes", type=options.Positive(), help="Train a network for this long.  [default: 5, or at most 1 for dynamics]"
+    "--minutes", type=options.Positive(), help="Train a network for this long.  [default: 5; under 1 for dynamics]"
 )
 @click.option("--updates", type=click.IntRange(1), help="Train for this many updates, whatever the hardware.")
 @click.option(

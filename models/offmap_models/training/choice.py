@@ -39,4 +39,4 @@ def default_effort(preset: Preset, training: Sequence[Episode]) -> Effort:
     if preset.family != "dynamics":
         return Effort(_DEFAULT_MINUTES)
     updates = sum(episode.rows for episode in training) // _ROWS_AN_UPDATE
-    return Effort(1, min(max(updates, _FEWEST_UPDATES), _MOST_UPDATES))
+    return Effort(updates=min(max(updates, _FEWEST_UPDATES), _MOST_UPDATES))
