@@ -11,8 +11,8 @@ from offmap_models.drills.playing import play
 from offmap_models.lab.catalog import make_policy
 from offmap_models.logs.formats import find_episodes
 from offmap_models.training.calibration import calibrate
+from offmap_models.training.effort import Effort
 from offmap_models.training.fitting import train
-from offmap_models.training.loop import Effort
 from offmap_models.training.spaces import infer_spaces
 from offmap_models.worlds.families import PRESETS
 

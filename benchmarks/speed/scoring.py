@@ -21,8 +21,8 @@ from offmap_models.monitoring.detector import Detector
 from offmap_models.monitoring.replay import replay_with
 from offmap_models.scores.graph import ScoringGraph
 from offmap_models.storage.model_folder import Model
-from offmap_models.training.buffer import Buffer
-from offmap_models.training.learner import Learner
+from offmap_models.training.descent.buffer import Buffer
+from offmap_models.training.descent.learner import Learner
 from offmap_models.worlds import families
 from offmap_models.worlds.interface import TrainableWorldModel, WorldModel
 

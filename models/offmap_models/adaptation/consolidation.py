@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from offmap_models.training.learner import Loss
+from offmap_models.training.descent.learner import Loss
 from offmap_models.worlds.interface import Sequences, TrainableWorldModel
 
 

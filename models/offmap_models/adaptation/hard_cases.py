@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from offmap.spaces import Array
-from offmap_models.training.buffer import Sampler
+from offmap_models.training.descent.buffer import Sampler
 
 _RENEW_EVERY = 40
 # In batches.

@@ -15,7 +15,7 @@ from offmap.spaces import Actions, Array, Spaces, Steps
 from offmap_models.adaptation.report import Effect
 from offmap_models.common.progress import tracked
 from offmap_models.networks.layers import mode
-from offmap_models.training.buffer import Buffer
+from offmap_models.training.descent.buffer import Buffer
 from offmap_models.worlds.encoding import InputEncoder
 from offmap_models.worlds.latent import LatentModel
 

@@ -20,11 +20,11 @@ from offmap_models.storage.model_folder import (
     encode_description,
     open_folder,
 )
-from offmap_models.training.buffer import Buffer
+from offmap_models.training.descent.buffer import Buffer
+from offmap_models.training.descent.learner import Learner
+from offmap_models.training.descent.loop import fit, resume
 from offmap_models.training.effort import Effort
 from offmap_models.training.fitting import CHECKPOINT, TRAINING_LOG, training_log
-from offmap_models.training.learner import Learner
-from offmap_models.training.loop import fit, resume
 from offmap_models.worlds.dynamics import Dynamics
 from offmap_models.worlds.families import PRESETS
 

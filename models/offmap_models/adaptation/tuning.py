@@ -19,11 +19,11 @@ from offmap_models.adaptation.method import Method
 from offmap_models.adaptation.regimes import Regime
 from offmap_models.common.progress import tracked
 from offmap_models.storage.model_folder import TRAINED_ON, Model, create_model
-from offmap_models.training.buffer import Buffer
+from offmap_models.training.descent.buffer import Buffer
+from offmap_models.training.descent.learner import Learner
+from offmap_models.training.descent.loop import fit, resume
 from offmap_models.training.effort import Effort
 from offmap_models.training.fitting import CHECKPOINT, TRAINING_LOG, training_log
-from offmap_models.training.learner import Learner
-from offmap_models.training.loop import fit, resume
 from offmap_models.worlds.families import PRESETS
 from offmap_models.worlds.latent import LatentModel
 

@@ -19,7 +19,7 @@ from offmap.spaces import Spaces, Steps
 from offmap_models.common.progress import tracked
 from offmap_models.logs.episode import Episode
 from offmap_models.storage.model_folder import TRAINED_ON, Model, create_model, create_model_without_network
-from offmap_models.training.buffer import Buffer
+from offmap_models.training.descent.buffer import Buffer
 from offmap_models.training.effort import Effort, Progress
 from offmap_models.worlds.families import find_family
 from offmap_models.worlds.family import Preset
@@ -56,8 +56,8 @@ class _Training:
 
     def descend(self, world: "TrainableWorldModel") -> int:
         from offmap_models.engines.eager import torch_device
-        from offmap_models.training.learner import Learner
-        from offmap_models.training.loop import fit, resume
+        from offmap_models.training.descent.learner import Learner
+        from offmap_models.training.descent.loop import fit, resume
 
         preset, checkpoint = self.preset, self.folder / CHECKPOINT
         learner = Learner(world, torch_device(self.device), preset.weight_decay, soap=preset.soap)

@@ -21,9 +21,9 @@ from offmap_models.detection.budget import Budget
 from offmap_models.loading.open_model import open_model
 from offmap_models.logs.formats import find_episodes
 from offmap_models.monitoring.replay import replay
-from offmap_models.training.buffer import Buffer
 from offmap_models.training.calibration import calibrate_source
-from offmap_models.training.learner import Learner
+from offmap_models.training.descent.buffer import Buffer
+from offmap_models.training.descent.learner import Learner
 from offmap_models.worlds.interface import Sequences
 from tests.toy import ToyEnv, record, train_tiny
 

@@ -17,8 +17,8 @@ import offmap
 from offmap_models import check_world_model
 from offmap_models.loading.open_model import open_model
 from offmap_models.logs.formats import find_episodes
-from offmap_models.training.buffer import Buffer
-from offmap_models.training.learner import Learner
+from offmap_models.training.descent.buffer import Buffer
+from offmap_models.training.descent.learner import Learner
 from tests.agents import PATIENT
 from tests.frameworks.runs import NAMES, acting_in, save, write_run
 from tests.servers import Service

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from offmap_models.training.soap import Soap
+from offmap_models.training.descent.soap import Soap
 
 ADAM = partial(torch.optim.AdamW, betas=(0.9, 0.99), weight_decay=0)
 

@@ -26,9 +26,9 @@ from offmap_models.loading.open_model import open_model
 from offmap_models.logs.formats import find_episodes
 from offmap_models.monitoring.detector import Detector
 from offmap_models.storage.model_folder import Model, create_model, new_folder
-from offmap_models.training.buffer import Buffer
 from offmap_models.training.calibration import calibrate_source
-from offmap_models.training.learner import Learner
+from offmap_models.training.descent.buffer import Buffer
+from offmap_models.training.descent.learner import Learner
 from offmap_models.worlds.latent import LatentModel
 
 logger = logging.getLogger(__name__)

@@ -17,9 +17,9 @@ from safetensors.torch import load_file, save
 from offmap.errors import InputError, OffmapError
 from offmap.files import write_atomically
 from offmap_models.common.progress import fraction_bar
-from offmap_models.training.buffer import Sampler
+from offmap_models.training.descent.buffer import Sampler
+from offmap_models.training.descent.learner import Learner
 from offmap_models.training.effort import Effort, Progress
-from offmap_models.training.learner import Learner
 from offmap_models.worlds.family import Preset
 
 _CHECKPOINT_SECONDS = 60

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from offmap.spaces import Array
-from offmap_models.training.soap import Soap
+from offmap_models.training.descent.soap import Soap
 from offmap_models.worlds.encoding import InputEncoder
 from offmap_models.worlds.interface import Sequences, TrainableWorldModel
 

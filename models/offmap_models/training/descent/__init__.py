@@ -1,0 +1,1 @@
+"""Gradient descent: batches, updates and the loop around them."""
