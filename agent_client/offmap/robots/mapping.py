@@ -15,11 +15,15 @@ _LONGEST_FIRST_TIMEOUT = 60
 
 
 class Source(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """`fields` are paths into the message. `timeout` is how many seconds of silence are a fault."""
+    """`fields` are paths into the message. `timeout` is how many seconds of silence are a fault.
+
+    A laser scan is cut into `sectors`, if that is given, and only the nearest return in each is kept.
+    """
 
     topic: Annotated[str, msgspec.Meta(min_length=1)]
     fields: tuple[str, ...] = ()
     joints: tuple[str, ...] = ()
+    sectors: Annotated[int, msgspec.Meta(ge=1, le=360)] | None = None
     timeout: Annotated[float, msgspec.Meta(gt=0)] | None = None
 
 

@@ -13,6 +13,7 @@ from offmap.robots.pictures import decode_picture
 from offmap.spaces import MOST_FEATURES, Array
 
 IMAGE = "sensor_msgs/msg/Image"
+SCAN = "sensor_msgs/msg/LaserScan"
 PICTURE_TYPES = (IMAGE, "sensor_msgs/msg/CompressedImage")
 JOINT_TYPES = ("sensor_msgs/msg/JointState", "trajectory_msgs/msg/JointTrajectory")
 TWIST_TYPES = ("geometry_msgs/msg/Twist", "geometry_msgs/msg/TwistStamped")
@@ -22,11 +23,11 @@ JOINT_FIELDS = ("position", "velocity", "effort")
 _USUAL_FIELDS = {
     "nav_msgs/msg/Odometry": ("twist.twist",),
     "sensor_msgs/msg/Imu": ("angular_velocity", "linear_acceleration"),
-    "sensor_msgs/msg/LaserScan": ("ranges",),
+    SCAN: ("ranges",),
     "sensor_msgs/msg/Range": ("range",),
 }
 _RANGES = {
-    ("sensor_msgs/msg/LaserScan", "ranges"): ("range_min", "range_max"),
+    (SCAN, "ranges"): ("range_min", "range_max"),
     ("sensor_msgs/msg/Range", "range"): ("min_range", "max_range"),
 }
 _BOOKKEEPING = re.compile(r"header|layout|seq|(.*_)?(stamp|covariance)|time_?stamp.*")
@@ -118,6 +119,20 @@ class Fields:
                 raise InputError(f'"{leaf}" has {np.size(value)} values, but {size} in its first message')
             parts.append(numbers)
         return np.concatenate(parts, axis=None, dtype=float)
+
+
+class Sectors:
+    """Reads the nearest return in each of some equal parts of a laser scan."""
+
+    def __init__(self, count: int) -> None:
+        self.names = tuple(f"sector{index}" for index in range(count))
+
+    def read(self, message: Any) -> Array:
+        beams, count = len(message.ranges), len(self.names)
+        if beams < count:
+            raise InputError(f"a scan has {beams} beams, which are too few for {count} sectors")
+        ranges = _within_range(np.asarray(message.ranges), message.range_min, message.range_max, beams)
+        return np.minimum.reduceat(ranges, np.arange(count) * beams // count).astype(float)
 
 
 def _near(size: int, other: int) -> bool:

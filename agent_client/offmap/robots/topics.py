@@ -8,7 +8,16 @@ import numpy as np
 
 from offmap.errors import InputError
 from offmap.robots.mapping import Source
-from offmap.robots.messages import JOINT_FIELDS, JOINT_TYPES, PICTURE_TYPES, Fields, joint_values, pixels_of
+from offmap.robots.messages import (
+    JOINT_FIELDS,
+    JOINT_TYPES,
+    PICTURE_TYPES,
+    SCAN,
+    Fields,
+    Sectors,
+    joint_values,
+    pixels_of,
+)
 from offmap.spaces import Array
 
 _SHORTEST_TIMEOUT = 0.5
@@ -34,7 +43,7 @@ class Topic:
         self.timeout = source.timeout or _TIMEOUT_INTERVALS * self.interval
         self.latest: Any = None
         self._count = 0
-        self._fields: Fields | None = None
+        self._fields: Fields | Sectors | None = Sectors(source.sectors) if source.sectors else None
 
     def receive(self, time: float, message: Any) -> None:
         if time >= self.heard > -math.inf:
@@ -57,7 +66,7 @@ class Topic:
                 return pixels_of(self.kind.name, message)
             if self._fields is None:
                 self._fields = Fields(self.kind.name, message, self.source.fields, self._expected)
-                self.names = self._fields.names
+            self.names = self._fields.names
             return self._fields.read(message)
         except InputError as error:
             raise self._blamed(error) from error
@@ -180,6 +189,8 @@ def _feature(name: str) -> tuple[str, str]:
 
 def topic_for(source: Source, kind: MessageType, expected: Sequence[str] = ()) -> Topic:
     """`expected` are the names of the features that a model, or the bag before this one, has."""
+    if source.sectors and (kind.name != SCAN or source.fields):
+        raise InputError(f"{source.topic} cannot be read by `sectors`, which is for a LaserScan with no `fields`")
     if kind.name in JOINT_TYPES and {*source.fields} <= {*JOINT_FIELDS}:
         return JointTopic(source, kind, expected)
     if source.joints:

@@ -5,6 +5,7 @@ on that file's size, they are read from the bag.
 """
 
 from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby
 from typing import NamedTuple
 
@@ -26,18 +27,32 @@ _SLACK_NANOSECONDS = 1000
 
 class Frame(NamedTuple):
     time: float
-    copy: Ticket | None
+    copy: Future[Ticket] | None
 
 
 class FrameStore:
-    """The copies of all the bags that are read together."""
+    """The copies of all the bags that are read together. Each is written while the next is read from the bag."""
 
     def __init__(self) -> None:
-        self.disk, self._free = TempArrays(), _MOST_COPIED_BYTES
+        self._disk, self._free = TempArrays(), _MOST_COPIED_BYTES
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[Ticket] | None = None
 
-    def put(self, content: bytes) -> Ticket | None:
+    def put(self, content: bytes) -> Future[Ticket] | None:
         self._free -= len(content)
-        return self.disk.put(np.frombuffer(content, np.uint8)) if self._free >= 0 else None
+        if self._free < 0:
+            return None
+        self._finish_writing()
+        self._writing = self._writer.submit(self._disk.put, np.frombuffer(content, np.uint8))
+        return self._writing
+
+    def get(self, copy: Future[Ticket]) -> memoryview:
+        self._finish_writing()
+        return self._disk.get(copy.result()).data
+
+    def _finish_writing(self) -> None:
+        if self._writing is not None:
+            self._writing.result()
 
 
 class FrameTopic(Topic):
@@ -69,7 +84,7 @@ class FrameTopic(Topic):
             yield from [pixels] * repeats
 
     def _contents(self, frames: list[Frame]) -> Iterator[bytes | memoryview]:
-        yield from (self._store.disk.get(frame.copy).data for frame in frames if frame.copy)
+        yield from (self._store.get(frame.copy) for frame in frames if frame.copy)
         if not (times := [frame.time for frame in frames if not frame.copy]):
             return
         start, stop = int(times[0] * 1e9) - _SLACK_NANOSECONDS, int(times[-1] * 1e9) + _SLACK_NANOSECONDS

@@ -13,17 +13,18 @@ import yaml
 
 from offmap.errors import InputError
 from offmap.robots.mapping import Source, key_of
-from offmap.robots.messages import JOINT_TYPES, PICTURE_TYPES, TWIST_TYPES
+from offmap.robots.messages import JOINT_TYPES, PICTURE_TYPES, SCAN, TWIST_TYPES
 from offmap.robots.topics import topic_for
 from offmap.spaces import Array
 from offmap_models.logs.robots.bag_file import Bag, UnknownType, open_bag
 
 _ARRAY_TYPES = ("std_msgs/msg/Float64MultiArray", "std_msgs/msg/Float32MultiArray")
 _MOTION_TYPES = (JOINT_TYPES[0], "nav_msgs/msg/Odometry", "sensor_msgs/msg/Imu", "geometry_msgs/msg/WrenchStamped")
-_SURROUNDINGS_TYPES = ("sensor_msgs/msg/LaserScan", *PICTURE_TYPES)
+_SURROUNDINGS_TYPES = (SCAN, *PICTURE_TYPES)
 _COMMAND = re.compile(r"cmd|command|action|target|goal|setpoint|desired|reference|leader|master|joint_trajectory")
 _SENSOR_TYPES = (*_MOTION_TYPES, *TWIST_TYPES, *_ARRAY_TYPES, *_SURROUNDINGS_TYPES)
 _FASTEST_RATE = 100
+_SECTORS = 12
 
 
 @dataclass(frozen=True)
@@ -119,9 +120,11 @@ def _timeout(facts: TopicFacts) -> float | None:
 
 def _source(facts: TopicFacts, is_command: bool = False) -> str | dict[str, Any]:
     """A command with pauses is taken to hold until the next, as a teleoperator's does."""
+    # Hundreds of beams would outnumber the other features, and each one jumps at every edge that it passes.
+    settings: dict[str, float] = {"sectors": _SECTORS} if facts.type == SCAN else {}
     if timeout := _timeout(facts):
-        return {"topic": facts.topic, "timeout": math.inf if is_command else timeout}
-    return facts.topic
+        settings["timeout"] = math.inf if is_command else timeout
+    return {"topic": facts.topic, **settings} if settings else facts.topic
 
 
 def survey_lines(found: Survey) -> Iterator[str]:

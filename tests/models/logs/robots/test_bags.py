@@ -72,6 +72,12 @@ def test_each_step_has_its_readings_and_the_command_that_led_to_them(tmp_path, r
             "/sensor",
             [8, 0.25, 8, 8, 3],
         ),
+        (
+            "sensor_msgs/msg/LaserScan",
+            {"range_max": 8, "ranges": [np.inf, 0, 5, 3, np.nan]},
+            "{topic: /sensor, sectors: 2}",
+            [8, 3],
+        ),
         ("std_msgs/msg/Float64MultiArray", {"data": [1, 2], "layout": {"data_offset": 7}}, "/sensor", [1, 2]),
         ("geometry_msgs/msg/TwistStamped", {"header": {"stamp": {"sec": 5}}}, "/sensor", [0] * 6),
         ("sensor_msgs/msg/Range", {"max_range": 4, "range": np.inf}, "/sensor", [4]),
