@@ -106,8 +106,11 @@ class MonitoredRobot:
             observation = self._read()
             self._observation = dict(observation)
             action, self._unscored = self._unscored, None
-            if action is not None and self._halted is None:
-                self._score(action, observation)
+            try:
+                if action is not None and self._halted is None:
+                    self._score(action, observation)
+            except InputError as error:
+                self.monitor.halt(str(error), "invalid")
             return observation
 
     def send_action(self, action: Values) -> Any:

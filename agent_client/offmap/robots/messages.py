@@ -114,7 +114,7 @@ class Fields:
         for leaf, (steps, size) in self._leaves.items():
             value = _follow(message, steps)
             if (limits := _RANGES.get((self._kind, leaf))) is not None:
-                value = _within_range(np.ravel(value), *(getattr(message, limit) for limit in limits), size)
+                value = _within_range(np.ravel(value), getattr(message, limits[0]), getattr(message, limits[1]), size)
             if (numbers := _numbers(value)) is None or numbers.size != size:
                 raise InputError(f'"{leaf}" has {np.size(value)} values, but {size} in its first message')
             parts.append(numbers)

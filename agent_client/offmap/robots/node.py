@@ -51,8 +51,10 @@ class MonitorNode:
         self.supervisor = Supervisor(mapping, connect, wake, start_timeout, max_lag)
 
     def close(self) -> None:
-        """Nothing watches the robot any more, so it is left locked."""
+        """Nothing watches the robot any more, so it is left locked, and told to stop if it was moving."""
         self._lock.publish(Bool(data=True))
+        if self.supervisor.status.state in ("running", "warning"):
+            self._stopper.send()
         self.supervisor.close()
         self.node.destroy_node()
 

@@ -10,13 +10,13 @@ from offmap.spaces import Array
 
 def decode_picture(content: bytes) -> Array:
     """A JPEG or PNG as height x width x 3 (RGB), or x 1 if it is grey."""
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     try:
         with Image.open(io.BytesIO(content), formats=("JPEG", "PNG")) as picture:
             mode = picture.mode
             pixels = np.asarray(picture if mode in ("L", "RGB") else picture.convert("RGB"))
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise InputError("a picture is neither JPEG nor PNG") from error
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"a picture is damaged ({error})") from error

@@ -109,7 +109,7 @@ def replay_with(detector: Detector, episodes: Sequence[Episode], explain: bool =
     results = run_batched(step, map(track, count(1), episodes))
     for number, (episode, result) in enumerate(zip(episodes, results, strict=True), 1):
         silence = episode.silence
-        finding, reason = explained.pop(number, (silence, silence and silence_reason(silence)))
+        finding, reason = explained.pop(number, (silence, silence_reason(silence) if silence else None))
         yield Replay(
             episode,
             detector,

@@ -2,6 +2,7 @@
 
 import math
 import re
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from offmap_models.logs.robots.bag_file import Bag, UnknownType, open_bag
 _ARRAY_TYPES = ("std_msgs/msg/Float64MultiArray", "std_msgs/msg/Float32MultiArray")
 _MOTION_TYPES = (JOINT_TYPES[0], "nav_msgs/msg/Odometry", "sensor_msgs/msg/Imu", "geometry_msgs/msg/WrenchStamped")
 _SURROUNDINGS_TYPES = (SCAN, *PICTURE_TYPES)
-_COMMAND = re.compile(r"cmd|command|action|target|goal|setpoint|desired|reference|leader|master|joint_trajectory")
+_COMMAND = re.compile(r"cmd|command|setpoint|(?<![a-z])(action|target|goal|desired|reference|leader|master|joint_traj)")
 _SENSOR_TYPES = (*_MOTION_TYPES, *TWIST_TYPES, *_ARRAY_TYPES, *_SURROUNDINGS_TYPES)
 _FASTEST_RATE = 100
 _SECTORS = 12
@@ -51,7 +52,7 @@ class Survey:
 
 def survey(path: Path) -> Survey:
     with open_bag(path) as bag:
-        times: dict[str, list[int]] = defaultdict(list)
+        times: dict[str, array[int]] = defaultdict(lambda: array("q"))
         first: dict[str, bytes] = {}
         for topic, time, content in bag.messages(bag.counts) if bag.counts else ():
             first.setdefault(topic, content)

@@ -39,7 +39,7 @@ _BLOCK_ROWS = 256
 
 def read(paths: Sequence[Path], options: ReadOptions) -> Iterator[Episode]:
     if options.mapping is None:
-        raise InputError(f"{paths[0]} is a ROS bag, which needs --mapping FILE: `offmap inspect BAG` proposes one")
+        raise InputError(f"a ROS bag needs --mapping FILE: `offmap inspect {paths[0]}` proposes one")
     mapping = read_mapping(options.mapping)
     keys = list(options.spaces.observations if options.spaces else mapping.observations)
     if missing := [key for key in keys if key not in mapping.observations]:

@@ -25,6 +25,7 @@ from offmap_models.logs.options import ReadOptions
 from offmap_models.logs.robots.roles import Roles, choose_roles, declared_actions, is_large
 
 _OBSERVATIONS = ("obs", "observations")
+_END_FLAG = re.compile(r"dones?|terminals?|timeouts?|terminated|truncated|is_last")
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
 
 
@@ -61,7 +62,7 @@ def _opened(path: Path) -> Iterator[Any]:
 def _demonstrations(file: Any) -> list[Any]:
     import h5py
 
-    if any(name in file for name in _OBSERVATIONS):
+    if any(isinstance(file.get(name), h5py.Group) for name in _OBSERVATIONS):
         return [file]
     data = file.get("data")
     groups = [data[name] for name in sorted(data, key=_by_number)] if isinstance(data, h5py.Group) else []
@@ -116,6 +117,8 @@ def _episode(path: Path, group: Any, rate: float | None, options: ReadOptions) -
             for key, array in filled.items()
             if key in encoded or array.dtype.kind in "biuf"
         }
+        if group.name == "/" and (flag := next((key for key in columns if _divides(key, arrays[key])), None)):
+            raise InputError(f'its "{flag}" shows several episodes, but a file in ALOHA\'s layout holds one')
         roles = choose_roles(columns, observed, options)
         rows = len(arrays[roles.action_parts[0]])
         if uneven := [key for key in roles.sources([*roles.observations, "action"]) if len(arrays[key]) != rows]:
@@ -140,6 +143,13 @@ def _episode(path: Path, group: Any, rate: float | None, options: ReadOptions) -
         timing_stated=True,
         left_out=dict.fromkeys(arrays.keys() - columns.keys(), "not numbers or colour pictures") | roles.left_out,
     )
+
+
+def _divides(key: str, array: Any) -> bool:
+    """Whether this marks an episode's end before the file's."""
+    if key == "episode_ends":
+        return len(array) > 1
+    return bool(_END_FLAG.fullmatch(key) and (np.diff(array[:].ravel().astype(float)) < 0).any())
 
 
 def _is_encoded(array: Any) -> bool:

@@ -94,7 +94,12 @@ class Meta:
     def video(self, key: str, episode: int) -> tuple[Path, float]:
         """The file that holds this camera's frames of an episode, and the second at which they start."""
         chunk = episode // self.info.chunks_size
-        place = {"chunk_index": chunk, "episode_chunk": chunk, "episode_index": episode, "from_timestamp": 0.0}
+        place: dict[str, Any] = {
+            "chunk_index": chunk,
+            "episode_chunk": chunk,
+            "episode_index": episode,
+            "from_timestamp": 0.0,
+        }
         if self.version == "3":
             listed = {part: self._listing.get(episode, {}).get(f"videos/{key}/{part}") for part in _VIDEO_PLACE}
             if not all(isinstance(value, int | float) and 0 <= value < 1e9 for value in listed.values()):
@@ -119,7 +124,7 @@ class Meta:
 
     @cached_property
     def _listing(self) -> dict[int, dict[str, Any]]:
-        listing = {}
+        listing: dict[int, dict[str, Any]] = {}
         for path in sorted((self.root / "meta/episodes").rglob("[!.]*.parquet")):
             with parquet.opened(path) as file:
                 names = ["episode_index", *(name for name in file.schema_arrow.names if name.startswith("videos/"))]

@@ -11,6 +11,7 @@ import numpy as np
 from offmap.errors import InputError
 from offmap.spaces import Array
 from offmap_models.logs.episode import Column
+from offmap_models.logs.robots.git_lfs import refuse_pointer
 
 _BUFFER_BYTES = 1 << 20
 _BATCH_ROWS = 1024
@@ -25,6 +26,7 @@ def opened(path: Path) -> Iterator[Any]:
         with pq.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
             yield file
     except (pa.ArrowException, OSError) as error:
+        refuse_pointer(path)
         raise InputError(f"{path} is truncated or is not a Parquet file ({error!s:.200})") from error
 
 
@@ -50,7 +52,8 @@ def tables(path: Path, names: Sequence[str], lengths: Sequence[int]) -> Iterator
     """The file cut into Arrow tables of these lengths, in one pass."""
     import pyarrow as pa
 
-    stream, held = batches(path, names, _BATCH_ROWS), []
+    stream = batches(path, names, _BATCH_ROWS)
+    held: list[Any] = []
     for length in lengths:
         while sum(map(len, held)) < length:
             held.append(next(stream))

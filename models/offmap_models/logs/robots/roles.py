@@ -16,16 +16,13 @@ from offmap_models.logs.options import ReadOptions
 
 _MOST_VALUES = 4096
 _ACTION_PART = re.compile(r"actions?[._/].+")
-_NOT_MEASURED = {
-    "a clock or counter": re.compile(
-        r"(.*[._/])?((time_?)?stamps?|time|time_?steps?)([._/].*)?|(.*[._/])?(index|idx|id|seq|seed|step|frame|episode)"
-    ),
-    "a label": re.compile(
-        r"(next|annotations?|labels?|complementary_info|language|(sub)?task)([._/].*)?"
-        r"|(.*[._/])?(rewards?|returns?|discount|dones?|success|fail(ed|ure)?|fault|anomaly|labels?|outcome|progress"
-        r"|terminated|truncated|is_(first|last|terminal|intervention|valid)|intervention)"
-    ),
-}
+_CLOCK = re.compile(r"(.*[._/])?((time_?)?stamps?([._/].*)?|time(_[mun]?s(ec)?)?)")
+_COUNTER = re.compile(r"(.*[._/])?(index|idx|id|seq|seed|(time_?)?steps?|frame|episode)")
+_LABEL = re.compile(
+    r"(next|annotations?|labels?|complementary_info|language|(sub)?task)([._/].*)?"
+    r"|(.*[._/])?(rewards?|returns?|discount|dones?|success|fail(ed|ure)?|fault|anomaly|labels?|outcome|progress"
+    r"|terminated|truncated|is_(first|last|terminal|intervention|valid)|intervention)"
+)
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,7 @@ class Roles:
 def choose_roles(columns: Mapping[str, Column], marked: Collection[str], options: ReadOptions) -> Roles:
     """Flags come first, then convention. If the dataset has `marked` arrays as observations, no others are."""
     names = list(columns)
-    actions = _flagged(names, options.action_columns) or _conventional_actions(names)
+    actions = _flagged(names, options.action_columns) or _conventional_actions(columns)
     if not actions:
         raise InputError(f"it has no action ({_listing(names)}): use --action-columns")
     others = [name for name in names if name not in actions]
@@ -84,19 +81,25 @@ def is_large(column: Column) -> bool:
     return math.prod(column.shape) > _MOST_VALUES
 
 
-def _conventional_actions(names: list[str]) -> list[str]:
-    if whole := [name for name in ("action", "actions") if name in names]:
+def _conventional_actions(columns: Mapping[str, Column]) -> list[str]:
+    if whole := [name for name in ("action", "actions") if name in columns]:
         # Mobile ALOHA drives its wheels with a second array.
-        return whole[:1] + [name for name in names if name == "base_action"]
-    return [name for name in names if _ACTION_PART.fullmatch(name) and not _why_not_measured(name)]
+        return whole[:1] + [name for name in columns if name == "base_action"]
+    return [name for name in columns if _ACTION_PART.fullmatch(name) and not _why_not_measured(name, columns[name])]
 
 
-def _why_not_measured(name: str) -> str | None:
-    return next((why for why, pattern in _NOT_MEASURED.items() if pattern.fullmatch(name.lower())), None)
+def _why_not_measured(name: str, column: Column) -> str | None:
+    """A robot hand's `index` is a finger, so a counter within a group must also be one whole number."""
+    counts = math.prod(column.shape) == 1 and ("." not in name or column.dtype.kind != "f")
+    if is_image(*column) and not name.startswith("next"):
+        return None
+    if _CLOCK.fullmatch(name.lower()) or (counts and _COUNTER.fullmatch(name.lower())):
+        return "a clock or counter"
+    return "a label" if _LABEL.fullmatch(name.lower()) else None
 
 
 def _why_left_out(name: str, column: Column, marked: Collection[str]) -> str | None:
-    if why := _why_not_measured(name):
+    if why := _why_not_measured(name, column):
         return why
     if name == "actions" or _ACTION_PART.fullmatch(name):
         return "another form of the action"

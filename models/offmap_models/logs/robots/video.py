@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from offmap.errors import InputError
 from offmap.spaces import Array, shape_text
+from offmap_models.logs.robots.git_lfs import refuse_pointer
 
 if TYPE_CHECKING:
     from av.container import InputContainer
@@ -28,6 +29,7 @@ def _opened(path: Path) -> Iterator["InputContainer"]:
                 raise InputError(f"{path} holds no video")
             yield container
     except av.FFmpegError as error:
+        refuse_pointer(path)
         raise InputError(f"the video {path} is truncated or damaged ({error.strerror})") from error
 
 

@@ -196,6 +196,14 @@ def test_a_truncated_bag_gets_one_line(tmp_path, cli, storage, kept):
         assert (result.status, result.err.count("\n")) == (2, 1) and "is truncated or damaged" in result.err
 
 
+@pytest.mark.parametrize("storage", STORAGES)
+def test_an_empty_bag(tmp_path, cli, read, storage):
+    bag = write_bag(tmp_path / "run", [], storage)
+    assert "No topic" in cli("inspect", bag).out
+    with pytest.raises(InputError, match="no message on the topic /joint_states"):
+        read(bag)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

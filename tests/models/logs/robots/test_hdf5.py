@@ -59,6 +59,8 @@ def test_aloha_with_padded_pictures_and_a_base(tmp_path):
         ({"data/demo_0/states": np.ones((4, 2)), "data/demo_0/actions": np.ones((4, 2))}, "dataset_states_to_obs"),
         ({"observations/qpos": np.ones((4, 2))}, "no action"),
         ({"observations/qpos": np.ones((3, 2)), "action": np.ones((4, 2))}, '"qpos" has 3 rows, but the action has 4'),
+        ({"obs/qpos": np.ones((4, 2)), "actions": np.ones((4, 2)), "terminals": [0, 1, 0, 1]}, "several episodes"),
+        ({"observations": np.ones((4, 2)), "actions": np.ones((4, 2))}, "no log that offmap reads"),
         ({"weights": np.ones(3)}, "no log that offmap reads .*robomimic and ALOHA"),
     ],
 )

@@ -72,12 +72,12 @@ def test_bookkeeping_and_labels_are_no_observations(tmp_path):
     others |= {"annotation.human.validity": 1, "operator_score": 3.0, "language": "reach", "tags": [1, 2]}
 
     def change(row):
-        return row | others | {"observation.force": 0.5, "tags": [1] * (1 + row["frame_index"])}
+        return row | others | {"observation.hand.index": 0.5, "tags": [1] * (1 + row["frame_index"])}
 
     depth = {"dtype": "video", "shape": [64, 96, 1], "info": {"is_depth_map": True}}
     write_lerobot(tmp_path, change=change, features={"observation.images.range": depth})
     episode = find_episodes([tmp_path])[0]
-    assert episode.keys == ["observation.force", STATE]
+    assert episode.keys == ["observation.hand.index", STATE]
     assert {*others, "observation.images.range", "index"} <= episode.left_out.keys()
     flagged = ReadOptions(observation_columns=("operator_*",))
     assert find_episodes([tmp_path], flagged)[0].keys == ["operator_score"]
@@ -141,6 +141,7 @@ def test_video_paths_and_sizes_that_differ_from_the_usual(tmp_path):
     [
         (lambda path, frames: path.unlink(), "is missing"),
         (lambda path, frames: path.write_bytes(path.read_bytes()[:500]), "truncated or damaged"),
+        (lambda path, frames: path.write_text("version https://git-lfs.github.com/spec/v1"), "Git LFS pointer"),
         (lambda path, frames: write_video(path, frames[:4]), "no frame at 0.133 s"),
     ],
 )
