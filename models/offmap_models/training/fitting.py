@@ -6,10 +6,11 @@ import io
 import logging
 import shutil
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
@@ -95,13 +96,16 @@ def train(
         torch.manual_seed(seed)
     training = _Training(spaces, preset, seed, device, episodes, effort, folder)
     fitted = family.fit(training)
-    if fitted.world is None:
-        return create_model_without_network(out, spaces, {"episodes": 0, "steps": 0, "updates": 0, "seconds": 0})
     notes, seconds = {TRAINED_ON: "".join(f"{each}\n" for each in training.identities)}, time.monotonic() - started
     if training.progress:
         notes[TRAINING_LOG], seconds = training_log(training.progress), training.progress.seconds
-    origin = {"episodes": len(episodes), "steps": sum(episode.rows for episode in episodes)}
+    origin: dict[str, Any] = {"episodes": len(episodes), "steps": sum(episode.rows for episode in episodes)}
     origin |= {"updates": fitted.updates, "seed": seed, "seconds": round(seconds)}
+    if not preset.learns:
+        # Two robots' models would otherwise be equal, and saving one could replace the other's calibration.
+        origin["id"] = uuid.uuid4().hex
+    if fitted.world is None:
+        return create_model_without_network(out, spaces, origin)
     config = preset.config if fitted.config is None else fitted.config
     return create_model(out, fitted.world, preset.family, config, origin=origin, half=half, notes=notes)
 

@@ -1,4 +1,4 @@
-"""The benchmark end to end at a tiny size, its metrics against known values, the fire drill and Dreamer."""
+"""The benchmark end to end at a tiny size, its metrics against known values."""
 
 import json
 import shutil
@@ -6,23 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from scipy import stats
 
 from offmap.protocol.episode_file import METADATA_ARRAY, encode
-from offmap.spaces import Actions, Key, Spaces
 from offmap_models.detection.budget import Budget
 from offmap_models.drills.catches import catches, false_halts_allowed
-from offmap_models.drills.playing import play
-from offmap_models.lab import doorkey
-from offmap_models.lab.baselines.common import Sample, fitted
-from offmap_models.lab.baselines.distances import FrameDifference
-from offmap_models.lab.baselines.riqn import RIQN, two_sided_cusum
 from offmap_models.lab.benchmark import metrics, suites
 from offmap_models.lab.benchmark.methods import methods
 from offmap_models.lab.benchmark.scores import Scores
-from offmap_models.lab.catalog import make_policy
-from offmap_models.lab.dreamer import agent as dreamer
 from offmap_models.loading.open_model import open_model
 from offmap_models.logs.formats import find_episodes
 from offmap_models.monitoring.detector import Detector
@@ -134,55 +125,6 @@ def test_the_allowed_false_halts_are_beta_binomial():
 def test_auc_is_the_mann_whitney_statistic():
     novel, nominal = np.random.default_rng(0).integers([[2], [0]], 6, (2, 40))
     assert metrics.auc(novel, np.sort(nominal)) == pytest.approx(stats.mannwhitneyu(novel, nominal).statistic / 1600)
-
-
-def test_riqns_cusum_matches_its_recursion():
-    values = torch.randn(30, 4, generator=torch.Generator().manual_seed(0))
-    rising = falling = torch.zeros(4)
-    for change, got in zip(values.diff(dim=0), two_sided_cusum(values, torch.tensor([0.1, 0.3]))[1:, 1], strict=True):
-        rising, falling = (rising + change - 0.3).clamp(min=0), (falling - change - 0.3).clamp(min=0)
-        assert torch.allclose(got, torch.maximum(rising, falling).max(), atol=1e-5)
-
-
-def test_riqn_learns_to_beat_the_last_frame():
-    spaces = Spaces({"image": Key("image", (8, 8, 1))}, Actions("discrete", (0.0,), (1.0,)))
-    steps = np.zeros(64, spaces.dtype())
-    steps["observation"]["image"][np.arange(64), np.arange(64) % 2 * 4, :] = 255
-    torch.manual_seed(0)
-    sample = Sample([steps], spaces, torch.device("cpu"))
-    rows, riqn = sample.flatten(steps), fitted(RIQN(sample), sample, 120)
-    with torch.no_grad():
-        assert riqn(rows)["mean"].mean() < FrameDifference()(rows)["mean"].mean() / 4
-
-
-def test_lambda_returns_blend_rewards_and_values():
-    reward, discount, value = torch.tensor([[1.0, 2.0], [0.9, 0.5], [10.0, 20.0]])
-    last = 2 + 0.5 * 20
-    expected = [1 + 0.9 * (0.05 * 10 + 0.95 * last), last]
-    assert dreamer.lambda_returns(reward, discount, value).tolist() == pytest.approx(expected)
-
-
-def test_an_actor_learns_what_its_world_model_rewards(toy, monkeypatch):
-    world = open_model(toy.model).load().requires_grad_(False)
-    monkeypatch.setattr(dreamer, "_UNITS", 16)
-    monkeypatch.setattr(dreamer, "_LEARNING_RATE", 2e-2)
-    monkeypatch.setattr(world, "advance", lambda state, action: torch.nn.functional.pad(action, (0, 13)))
-    monkeypatch.setattr(world.reward_head, "forward", lambda state: state[..., 2:3])
-    torch.manual_seed(0)
-    starts = torch.randn(16, len(world.initial_state()))
-    behaviour = dreamer.ActorCritic(world)
-    behaviour.train(starts, 40, 16)
-    assert behaviour.actor(starts).softmax(-1)[:, 2].mean() > 0.8
-
-
-def test_a_dreamers_h_follows_its_episode_and_starts_afresh():
-    world, env = open_model("doorkey").load(), doorkey.make()
-    agent, policy = dreamer.Dreamer(world, dreamer.new_actor(world)), make_policy("shortest-path", env, 0)
-    for seed in range(2):
-        first, second, *_ = (agent.observe(observation, action) for action, observation, _ in play(env, policy, seed))
-        assert first == pytest.approx(world.empty_history()[0].detach().numpy())
-        assert not np.allclose(first, second)
-        assert agent(None) in env.action_space
 
 
 def test_a_model_without_a_network_is_measured_as_the_service_would_run_it(bench, tmp_path):

@@ -83,6 +83,13 @@ def test_without_a_network_actions_are_encoded_as_a_graph_encodes_them(tmp_path,
     np.testing.assert_array_equal(code, InputEncoder(spaces).action(torch.tensor(taken), torch.tensor(first)))
 
 
+def test_a_model_without_a_network_never_overwrites_another_with_the_same_spaces(tmp_path):
+    spaces = Spaces({"state": Key("vector", (3,))}, Actions("discrete", (0,), (2,)))
+    left, right = (train([], spaces, PRESETS["none"], Effort(), tmp_path / name) for name in ("left", "right"))
+    with pytest.raises(InputError, match="already exists"):
+        left.save(right.folder, {})
+
+
 WITHOUT_TORCH = """
 import os, sys
 from pathlib import Path
