@@ -2,9 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+TORCH := 2.13.0
 RUNS ?= $(or $(TMPDIR),/tmp)/offmap-runs
 
-.PHONY: demo test lint check-wheel doorkey faults soak test-sheeprl
+.PHONY: demo test lint check-wheel doorkey faults soak test-sheeprl test-ros test-lerobot constraints
 
 demo: .venv/service.installed
 	$(BIN)/offmap demo
@@ -24,14 +25,34 @@ check-wheel: .venv/dev.installed
 # sheeprl's pins conflict with the other development packages, so it has an environment of its own.
 test-sheeprl:
 	$(PYTHON) -m venv .venv-sheeprl
-	.venv-sheeprl/bin/pip install --quiet -c constraints.txt -e '.[service]' sheeprl==0.8.4 pytest pytest-timeout
+	.venv-sheeprl/bin/pip install --quiet torch==$(TORCH) -e '.[service]' sheeprl==0.8.4 pytest pytest-timeout
 	.venv-sheeprl/bin/python -m pytest examples/test_sheeprl_agent.py
+
+# ROS finds its peers by itself, so it runs in a network namespace with nothing but loopback. Humble has Python 3.10.
+test-ros: .venv/dev.installed
+	test -d .venv-ros || micromamba create -q -y -p $(CURDIR)/.venv-ros -c conda-forge python=3.10 pip
+	.venv-ros/bin/pip install --quiet -e . rosbags 'ros-rclpy[fastrtps]==9.1.2' \
+		ros-sensor-msgs ros-std-msgs ros-std-srvs ros-diagnostic-msgs ros-geometry-msgs
+	ROS_PYTHON=$(CURDIR)/.venv-ros/bin/python unshare --net --map-root-user \
+		sh -c 'ip link set lo up && $(BIN)/python -m pytest tests/robots/test_ros.py'
+
+# LeRobot needs Python 3.12 and a torch of its own.
+test-lerobot: .venv/dev.installed
+	test -d .venv-lerobot || micromamba create -q -y -p $(CURDIR)/.venv-lerobot -c conda-forge \
+		python=3.12 pip 'pytorch-cpu<2.12' 'torchvision=*=cpu*' 'numpy<2.3'
+	.venv-lerobot/bin/pip install --quiet -e . 'lerobot[dataset,feetech]==0.6.1'
+	LEROBOT_PYTHON=$(CURDIR)/.venv-lerobot/bin/python $(BIN)/python -m pytest tests/robots/test_lerobot.py
+
+# Locks the newest versions of all that `make test` installs. Run .ci/run before you commit the result.
+constraints: | $(BIN)/python
+	$(BIN)/python .ci/lock.py 'torch==$(TORCH)' '.[dev]' >constraints.new
+	mv constraints.new constraints.txt
 
 faults: .venv/dev.installed
 	$(BIN)/python -m tests.fleet.faults
 
 soak: .venv/dev.installed
-	$(BIN)/python -m benchmarks.soak
+	$(BIN)/python -m benchmarks.fleet.soak
 
 # Trains the shipped model again, into $(RUNS)/doorkey.
 doorkey: .venv/service.installed

@@ -21,6 +21,7 @@ _COMMANDS = {
         "train": "offmap_models.commands.train:train",
         "import": "offmap_models.commands.importing:import_model",
         "calibrate": "offmap_models.commands.calibrate:calibrate",
+        "recalibrate": "offmap_models.commands.recalibrate:recalibrate",
         "adapt": "offmap_models.commands.adapt:adapt",
     },
     "Check a model": {

@@ -56,7 +56,8 @@ def _staged(
 ) -> Iterator[str]:
     import numpy as np
 
-    from offmap_models.drills.staging import Stage, known_faults
+    from offmap_models.drills import camera_faults, joint_faults
+    from offmap_models.drills.staging import Stage
     from offmap_models.lab.field import staged
     from offmap_models.scores.features import feature_names, vector_keys
     from offmap_models.training.spaces import infer_spaces
@@ -67,19 +68,23 @@ def _staged(
     runs = [
         np.concatenate(list(each.valid_steps(replace(spaces, observations=vectors)))) for each in episodes if vectors
     ]
-    stage, groups = Stage.of(spaces, runs), list(staged.feature_groups(spaces, runs).items())
-    stages = {name: replace(stage, features=group) for name, group in (groups[:1] if brief else groups)}
+    stage, kinds = Stage.of(spaces, runs), list(staged.feature_groups(spaces, runs).items())
+    stages = {name: replace(stage, features=group) for name, group in (kinds[:1] if brief else kinds)}
     yield f"{data.name}: STAGED faults in copies of {len(episodes)} nominal episodes, at a {rate:.0%} budget"
     yield from (
         f"{name}: {', '.join(feature_names(spaces)[i] for i in each.features)}" for name, each in stages.items()
     )
+    cameras = any(key.kind == "image" for key in spaces.observations.values())
+    groups = {name: (each, joint_faults.FAULTS) for name, each in stages.items() if len(each.features)}
+    groups |= {"camera": (stage, camera_faults.FAULTS)} if cameras else {}
     rows = [
         row
         for split in staged.splits(episodes, splits, rate, others=not brief)
-        for row in staged.measure(spaces, split, stages, known_faults(), rate, repeats)
+        for row in staged.measure(spaces, split, groups, rate, repeats)
     ]
-    yield ""
-    yield from staged.table(sorted(rows, key=lambda row: list(stages).index(row.group)))
+    for name in groups:
+        yield ""
+        yield from staged.table([row for row in rows if row.group == name])
 
 
 def _real(logs: log_options.Logs, data: Path, keys: list[str], budget: float, splits: int) -> Iterator[str]:

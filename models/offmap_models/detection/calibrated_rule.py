@@ -42,7 +42,7 @@ class CalibratedRule:
             signals = self._signals(scores.take(self._summed, axis=1), rows)
             memory = self._recursion(memory.reshape(self._shape), signals).reshape(memory.shape)
             rarest = np.maximum.reduce(signals[:, 0] * self._surprise_weights, axis=1)
-        statistic = np.maximum.reduce(self._weighted(memory, scores, rows), axis=1, initial=0)
+        statistic = np.maximum.reduce(self.weighted(memory, scores, rows), axis=1, initial=0)
         # Most sums are 0 in a nominal step, so agents are also told apart by their surprise in this step alone.
         return memory, statistic, np.maximum(statistic / self._thresholds.threshold, np.minimum(rarest, 0.99))
 
@@ -50,7 +50,8 @@ class CalibratedRule:
         sums, statistic, _ = self.advance(memory, scores, rows)
         return sums, statistic > self._thresholds.threshold
 
-    def _weighted(self, sums: Array, scores: Array, rows: Array) -> Array:
+    def weighted(self, sums: Array, scores: Array, rows: Array) -> Array:
+        """Each sum and each plain score, on the scale of the threshold."""
         values = np.concatenate([sums, scores.take(self._plain, axis=1)], 1) if len(self._plain) else sums
         return self._thresholds.relaxed(values * self._weights, rows)
 
@@ -63,7 +64,7 @@ class CalibratedRule:
         }
 
     def blame(self, memory: Array, scores: Array, row: int) -> Blame:
-        weighted = self._weighted(memory[None], scores[None], np.array([row]))[0]
+        weighted = self.weighted(memory[None], scores[None], np.array([row]))[0]
         culprit = self._culprit(weighted, scores)
         name, value = self._specs[self._columns[culprit]].name, scores[self._columns[culprit]]
         figures = f"(cusum {weighted.max():.1f}, threshold {self._thresholds.threshold:.1f})"

@@ -1,7 +1,7 @@
 """The fitted halting rule, as it is stored."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -54,6 +54,12 @@ class Thresholds:
 
     def all_weights(self) -> Array:
         return np.append(self.weights, self.plain_weights)
+
+    def raised(self, factors: Array) -> "Thresholds":
+        """With each statistic's limit multiplied by its factor."""
+        weights, summed = self.all_weights() / factors, np.size(self.weights)
+        sums = weights[:summed].reshape(np.shape(self.weights))
+        return replace(self, weights=sums.tolist(), plain_weights=weights[summed:].tolist())
 
     def relaxed(self, weighted: Array, rows: Array) -> Array:
         """The weighted statistics, [n, statistics], against the limits that hold in these rows."""

@@ -22,6 +22,10 @@ _MOST_EPISODES, _MOST_BYTES = 200, 1 << 30
 _LONGEST_STRETCH = 3000
 
 
+class NoneHeldOut(InputError):
+    """The model has seen every episode, and they are too few to fit its scores again."""
+
+
 def find_held_out(model: Model, episodes: Sequence[Episode], device: str = "cpu") -> tuple[list[HeldOut], str | None]:
     """The episodes that the model has not seen. If it has seen all, each is tried with sources that are fitted
     again without it. Also a note on what was left out or refitted.
@@ -38,8 +42,10 @@ def find_held_out(model: Model, episodes: Sequence[Episode], device: str = "cpu"
             episodes
         ) else None
     if not untrained or (len(untrained) < FEWEST_EPISODES and len(untrained) < len(fitted_on)):
-        raise InputError(f"model {model.name} was fitted on all of these episodes: give others")
+        raise NoneHeldOut(f"model {model.name} was fitted on all of these episodes: give others")
     folds = cross_fit(open_engine(model, 0, device), model.spaces, untrained, taker=f"model {model.name}").folds
+    if folds[0].fits.keys() != model.calibrations["model"].fits.keys():
+        raise NoneHeldOut(f"model {model.name} was fitted on all of these episodes: give others, or all that it was")
     note = "the model was calibrated on these episodes, so each is tried with scores that were fitted on the others"
     return of_folds(model, folds, device), note
 

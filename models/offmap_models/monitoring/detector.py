@@ -162,6 +162,11 @@ class Detector:
         found = locate(self.scorer, self.model.spaces, states, steps, int(rows[0]), spec, self.palettes)
         return found or self.scorer.explain(spec.name, states, steps, rows) or Finding(kind="surprise", key=spec.key)
 
+    def statistics(self, decided: Decisions, rows: Array) -> Array:
+        """All the calibrated rule's statistics after these steps, on the scale of the threshold."""
+        assert self.calibrated is not None
+        return self.calibrated.weighted(decided.states[:, self._memories[self.calibrated]], decided.scores, rows)
+
     def blame(self, state: Array, scores: Array, row: int) -> Blame:
         """For one step that fired, from its scores and the state after it."""
         assert self._rule is not None

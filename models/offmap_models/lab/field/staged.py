@@ -64,14 +64,18 @@ def feature_groups(spaces: Spaces, runs: Sequence[Steps]) -> dict[str, Array]:
 
 
 def measure(
-    spaces: Spaces, split: Split, stages: Mapping[str, Stage], faults: Mapping[str, Fault], rate: float, repeats: int
+    spaces: Spaces, split: Split, groups: Mapping[str, tuple[Stage, Mapping[str, Fault]]], rate: float, repeats: int
 ) -> Iterator[Row]:
     tested = [np.concatenate(list(episode.valid_steps(spaces))) for episode in split.tested]
     others, interval = baselines(spaces, split.fitted, rate), rate_interval(len(split.fitted), rate)
     with offmap_detector(spaces, split.fitted, rate) as detector:
-        for group, stage in stages.items():
+        for group, (stage, faults) in groups.items():
             results = {OFFMAP: drill([HeldOut(detector, tested)], stage, faults, repeats)}
-            results |= {name: _drill_baseline(each, tested, stage, faults, repeats) for name, each in others.items()}
+            # The baselines see no camera.
+            if group != "camera":
+                results |= {
+                    name: _drill_baseline(each, tested, stage, faults, repeats) for name, each in others.items()
+                }
             yield from (
                 Row(split.name, group, name, len(split.fitted), interval, each) for name, each in results.items()
             )

@@ -133,10 +133,13 @@ class JointScores:
         stepped = self._step(state, steps, rows, prediction)
         scores = dict(zip(STATISTICS, stepped.scores[0, :, feature], strict=True))
         repeating, unanswered, departed = stepped.memory[0, _AGES, feature]
+        stopped = abs(stepped.inputs.move[0, feature]) < _ANSWER * abs(stepped.expected[0, 0, feature])
         # Whichever score fired first, a joint that stands still against its command is best described as that.
         if statistic == "stuck" or (repeating >= max(2, unanswered) and scores["stuck"] > 1):
             statistic = "stuck"
-        elif unanswered >= 2 and scores["unanswered"] > 0.5:
+        elif self._follows[feature] and (
+            (unanswered >= 2 and scores["unanswered"] > 0.5) or (statistic == "jump" and stopped)
+        ):
             statistic = "unanswered"
         longest = 3 if self._follows[feature] else 2
         horizon = {"jump": 0, "shake": 0, "push": 1, "drift": 2, "offset": 3}.get(statistic, longest)
