@@ -62,3 +62,11 @@ def cli(capsys):
         return SimpleNamespace(status=stopped.value.code or 0, out=out, err=err)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def servos(tmp_path_factory):
+    """A model with no network, from 20 demonstrations of `tests.servos`, at a 5% budget."""
+    from tests import servos
+
+    return servos.fit(servos.demonstrations(range(20)), tmp_path_factory.mktemp("servos"))

@@ -10,7 +10,7 @@ from offmap_models.commands import log_options, options
 from offmap_models.commands.env_drill import EnvFlags, env_options
 
 
-@click.command()
+@click.command(short_help="Stage faults, and see which a model catches.")
 @click.argument("model_name", metavar="MODEL")
 @click.argument("paths", metavar="[EPISODES]...", nargs=-1, type=click.Path(path_type=Path))
 @click.option("--env", "env_name", metavar="ENV", help="Drill in this simulator: a gymnasium id or module:factory.")

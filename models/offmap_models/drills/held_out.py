@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from offmap.errors import InputError
+from offmap.spaces import Steps
 from offmap_models.checks.sampling import sample
 from offmap_models.detection.budget import FEWEST_EPISODES
 from offmap_models.drills.log_drill import Drill, HeldOut, drill, smallest_offsets
@@ -19,7 +20,7 @@ from offmap_models.training.splitting import between_gaps, unseen
 
 _MOST_EPISODES, _MOST_BYTES = 200, 1 << 30
 # A long log is cut into stretches, so that each can take a fault.
-_LONGEST_STRETCH = 3000
+_STRETCH_ROWS = 1000
 
 
 class NoneHeldOut(InputError):
@@ -71,5 +72,5 @@ def drill_all(held_out: Sequence[HeldOut], trials: int, seed: int = 0, offsets: 
     return result
 
 
-def _stretches(episodes: Sequence[np.ndarray]) -> list[np.ndarray]:
-    return [part for steps in episodes for part in np.array_split(steps, -(-len(steps) // _LONGEST_STRETCH))]
+def _stretches(episodes: Sequence[Steps]) -> list[Steps]:
+    return [part for steps in episodes for part in np.array_split(steps, max(1, len(steps) // _STRETCH_ROWS))]

@@ -150,8 +150,8 @@ class Detector:
             found, first_step=step if found.first_step is None else found.first_step + step - int(rows[0])
         )
         reason = sentence(finding, step, rate)
-        # A finding that names no place is of little use without its figures, and so is a rule that the user chose.
-        if self._rule is not self.calibrated or not (finding.key or finding.feature):
+        # A finding that says so little is of little use without its figures, and so is a rule that the user chose.
+        if self._rule is not self.calibrated or finding.kind in ("surprise", "calm"):
             reason = f"{reason}: {blame.channel} {blame.detail}"
         return Explanation(finding, reason)
 

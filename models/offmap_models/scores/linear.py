@@ -18,6 +18,7 @@ from offmap_models.scores.features import (
     usual_size,
     wrapped,
 )
+from offmap_models.scores.joints.commands import copied_commands
 from offmap_models.scores.joints.fitting import applies as joints_apply
 from offmap_models.scores.source import Fit, Outputs, Run, Traces
 
@@ -32,6 +33,10 @@ def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
         return None
     regimes = [[run for run in nominal if run.regime == regime] for regime in sorted({run.regime for run in nominal})]
     samples = [transitions(runs, ["observed", "previous", "action_code"]) for runs in regimes]
+    if spaces.actions.kind == "continuous":
+        runs = [(run.prediction["observed"][1:], run.steps["action"][1:]) for run in nominal]
+        for _, _, action in samples:
+            action[:, copied_commands(runs)] = 0
     weights, scales = zip(
         *(fit_law(x, before, action, feature_periods(spaces)) for x, before, action in samples), strict=True
     )

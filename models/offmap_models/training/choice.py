@@ -31,7 +31,9 @@ def may_need_dynamics(first: Model, training: Sequence[Episode]) -> bool:
     fits = first.calibrations["model"].fits
     if first.has_network or "joints" not in fits or sum(episode.rows for episode in training) < _FEWEST_DYNAMICS_ROWS:
         return False
-    return float(np.mean(drivers_of(fits["joints"]).command >= 0)) < 0.5
+    drivers = drivers_of(fits["joints"])
+    # A network would learn to read copied actions, win the drill, and then halt every live policy.
+    return float(np.mean(drivers.command >= 0)) < 0.5 and not drivers.copied.any()
 
 
 def default_effort(preset: Preset, training: Sequence[Episode]) -> Effort:

@@ -18,7 +18,8 @@ from offmap_models.monitoring.clock import OTHER_RATE, RESTART_PERIODS
 FOLDS = 5
 # A log with more than this share of the rows is cut up, or the folds would be far from even.
 _LARGEST_SHARE = 1 / FOLDS
-_SHORTEST_PIECE = 200
+# Pieces are scored side by side, so a long log goes quicker in many.
+_SHORTEST_PIECE, _LONGEST_PIECE = 200, 3000
 _FEWEST_INTERVALS = 10
 
 
@@ -62,7 +63,7 @@ def folds(lengths: Sequence[int], regimes: Sequence[int]) -> list[Piece]:
     pieces = []
     for regime in sorted(set(regimes)):
         runs = {run: length for run, length in enumerate(lengths) if regimes[run] == regime}
-        longest = max(_SHORTEST_PIECE, int(_LARGEST_SHARE * sum(runs.values())) + 1)
+        longest = int(np.clip(_LARGEST_SHARE * sum(runs.values()) + 1, _SHORTEST_PIECE, _LONGEST_PIECE))
         edges = {
             run: np.linspace(0, length, -(-length // longest) + 1).astype(int).tolist() for run, length in runs.items()
         }

@@ -17,6 +17,7 @@ from offmap_models.detection.calibrated_rule import CalibratedRule
 from offmap_models.detection.fitting import fit_rule
 from offmap_models.detection.limits import fit_limits, tail_of_sum
 from offmap_models.detection.rules import choose_rule
+from offmap_models.detection.spec import ScoreSpec
 from offmap_models.detection.surprise import Signals, fit_references
 from offmap_models.scores.latent import graph_specs
 from offmap_models.scores.linear import LinearErrors, fit_law
@@ -273,3 +274,54 @@ def test_the_whole_picture_is_blamed_only_if_it_is_off_all_over(worst, blamed):
     rule, scores = CalibratedRule(graph_specs(names, ["camera"]), names, thresholds), np.array([5, worst])
     both_fired = np.full(rule.memory_size, 1e3) * np.resize([1e3, 1], rule.memory_size)
     assert rule.blame(both_fired, scores, 7).channel == blamed
+
+
+PLAIN = tuple(ScoreSpec(name) for name in CHANNELS)
+
+
+def limits(rule):
+    return rule.thresholds.threshold / rule.thresholds.all_weights()
+
+
+@pytest.mark.parametrize("count", [19, 60])
+def test_the_budget_holds_for_many_plain_channels_and_few_episodes(count):
+    rng, specs, rates = np.random.default_rng(16), [ScoreSpec(str(n)) for n in range(40)], []
+    for _ in range(100):
+        peaks = rng.lognormal(1, np.linspace(0.1, 0.6, 40), (count + 300, 1, 40))
+        rule = fit_rule(peaks[:count].repeat(10, 1), Budget(0.05), specs)
+        rates.append((peaks[count:, 0] > limits(rule)).any(1).mean())
+    # The mean of 100 calibrations has a standard error of 0.005 at most.
+    assert 0.02 <= np.mean(rates) <= 0.05 + 0.015
+
+
+def test_episodes_with_a_lasting_fault_are_named_and_set_no_limit():
+    episodes = 3 * np.random.default_rng(17).random((40, 100, 3))
+    clean = limits(fit_rule(episodes, Budget(0.05), PLAIN))
+    episodes[[3, 11, 30], 60:] += 50
+    rule = fit_rule(episodes, Budget(0.05), PLAIN)
+    assert rule.outliers == [(n, slice(0, 100)) for n in (3, 11, 30)]
+    np.testing.assert_allclose(limits(rule), clean, rtol=0.1)
+
+
+def test_a_rare_event_that_passes_stays_nominal_and_raises_only_its_own_limit():
+    episodes = 3 * np.random.default_rng(17).random((40, 100, 3))
+    clean = limits(fit_rule(episodes, Budget(0.05), PLAIN))
+    episodes[[3, 11], 60:63, 0] += 50
+    rule = fit_rule(episodes, Budget(0.05), PLAIN)
+    assert rule.outliers == [] and limits(rule)[0] > episodes.max()
+    np.testing.assert_allclose(limits(rule)[1:], clean[1:], rtol=0.1)
+
+
+def test_an_episode_twenty_times_as_long_keeps_near_its_budget():
+    rng = np.random.default_rng(18)
+    rates = [
+        fired(fit_thresholds(correlated(rng, 200, 50), Budget(0.02)), correlated(rng, 100, 1000)).any(1).mean()
+        for _ in range(5)
+    ]
+    assert np.mean(rates) <= 3 * 0.02
+
+
+def test_a_pause_is_nominal():
+    episodes = np.exp(np.random.default_rng(19).normal(size=(160, 300, 3)))
+    episodes[140:, 100:250] = 0
+    assert not fired(fit_thresholds(episodes[:140], Budget(0.01)), episodes[140:])[:, 100:250].any()

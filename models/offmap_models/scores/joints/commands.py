@@ -40,7 +40,7 @@ def find_drivers(spaces: Spaces, runs: Sequence[tuple[Array, Array]]) -> Drivers
     index, gain, offset = np.full(len(periods), -1), np.zeros(len(periods)), readings.mean(0)
     if spaces.actions.kind == "discrete":
         return Drivers(index, gain, offset, np.zeros(commands.shape[1], bool))
-    copied = _copied(runs)
+    copied = copied_commands(runs)
     levels = _correlation(readings, commands)
     for feature in np.flatnonzero(periods):
         # Angles agree if they stay close on the circle.
@@ -85,7 +85,7 @@ def _correlation(readings: Array, commands: Array) -> Array:
     return np.asarray(left.T @ right / np.maximum(sizes, 1e-30))
 
 
-def _copied(runs: Sequence[tuple[Array, Array]]) -> Array:
+def copied_commands(runs: Sequence[tuple[Array, Array]]) -> Array:
     """Some datasets log a reading, or its change, as the action. A live policy's commands will not equal it."""
     pairs = [(x[1:], x[:-1], np.diff(x, axis=0), u[1:], np.diff(u, axis=0)) for x, u in runs]
     *candidates, commands, changes = (np.concatenate(part) for part in zip(*pairs, strict=True))

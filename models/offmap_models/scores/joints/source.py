@@ -163,7 +163,9 @@ def _without_jitter(move: Array, expected: Array, sizes: Array) -> Array:
     products, squares = speed * error, speed * speed
     share = (products.sum(1, keepdims=True) - products) / (squares.sum(1, keepdims=True) - squares + 4)
     excused = np.minimum(np.maximum(share, -1), 3) * speed
-    return np.asarray((error - excused) / (1 + 0.15 * np.abs(excused)))
+    left = (error - excused) / (1 + 0.15 * np.abs(excused))
+    # Another joint's fault must not add to this one's error.
+    return np.where(np.abs(left) < np.abs(error), left, error)
 
 
 load = JointScores
