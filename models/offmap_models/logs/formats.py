@@ -31,7 +31,8 @@ class LogFormat:
     """`claims` is asked about a folder before its files are listed, and `read` is given all that it claimed.
 
     `extra` installs what `read` imports. Files of an `incidental` format are often no logs, such as a training
-    run's tables of metrics, and are left out of a folder that holds other logs.
+    run's tables of metrics, and are left out of a folder that holds other logs. So is a format that
+    `needs_mapping`, unless there is one.
     """
 
     name: str
@@ -39,6 +40,7 @@ class LogFormat:
     claims: Callable[[Path], bool]
     read: Callable[[Sequence[Path], ReadOptions], Iterable[Episode]]
     incidental: bool = False
+    needs_mapping: bool = False
 
 
 def find_episodes(
@@ -51,7 +53,7 @@ def find_episodes(
     formats: list[LogFormat] = [resolve_name(row) for row in FORMATS]
     claimed: dict[LogFormat, dict[Path, Path]] = defaultdict(dict)
     for path in paths:
-        for source, log_format in _sources(path, formats):
+        for source, log_format in _sources(path, formats, options):
             claimed[log_format].setdefault(source.resolve(), source)
     episodes: list[Episode] = []
     for log_format in filter(claimed.__contains__, formats):
@@ -78,12 +80,16 @@ def _read(log_format: LogFormat, paths: list[Path], options: ReadOptions) -> Ite
         raise InputError(f"{paths[0]}: this needs {(error.name or '').partition('.')[0]}: {remedy}") from error
 
 
-def _sources(path: Path, formats: list[LogFormat]) -> list[tuple[Path, LogFormat]]:
+def _sources(path: Path, formats: list[LogFormat], options: ReadOptions) -> list[tuple[Path, LogFormat]]:
     if not path.exists():
         raise InputError(f"{path} does not exist")
     if not (sources := sorted(_walk(path, formats), key=lambda source: source[0])):
         what = "holds no episodes" if path.is_dir() else "is no log that offmap reads"
         raise InputError(f"{path} {what} ({'; '.join(log_format.name for log_format in formats)})")
+    unmapped = [source for source, log_format in sources if log_format.needs_mapping and not options.mapping]
+    if 0 < len(unmapped) < len(sources):
+        logger.warning("left out %d logs that need --mapping, such as %s", len(unmapped), unmapped[0])
+        sources = [(source, log_format) for source, log_format in sources if not log_format.needs_mapping]
     logs = [(source, log_format) for source, log_format in sources if not log_format.incidental]
     if logs and (others := [source for source, log_format in sources if log_format.incidental]):
         message = "left out %d tables beside other logs, such as %s: name them to read them"

@@ -31,7 +31,7 @@ class TempArrays:
 
     def put(self, array: Array) -> Ticket:
         ticket = Ticket(self._file.seek(0, os.SEEK_END), array.shape, array.dtype)
-        self._file.write(array.tobytes())
+        self._file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         return ticket
 
     def get(self, ticket: Ticket) -> Array:

@@ -50,3 +50,10 @@ def test_a_new_format_is_one_file_and_one_row(cli, tmp_path, monkeypatch):
 def test_keys_do_not_follow_the_files_order(tmp_path):
     np.savez(tmp_path / "e.npz", wrist=np.zeros(3), action=np.zeros(3), base=np.zeros(3))
     assert find_episodes([tmp_path])[0].keys == ["base", "wrist"]
+
+
+def test_bags_beside_their_exports_wait_for_a_mapping(tmp_path, caplog):
+    (tmp_path / "run.bag").write_bytes(b"#ROSBAG V2.0\n")
+    (tmp_path / "run.csv").write_text("x,action\n1,0\n2,0\n")
+    assert [episode.name for episode in find_episodes([tmp_path])] == [str(tmp_path / "run.csv")]
+    assert "need --mapping" in caplog.text

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from enum import Enum, auto
+from functools import lru_cache
 
 import numpy as np
 
@@ -89,6 +90,7 @@ LARGEST = 1e30
 EPOCH_SECONDS = 1e9
 
 
+@lru_cache(maxsize=1 << 15)
 def words(name: str) -> str:
     """`/arm/Header.stampSec [s]` becomes `arm/header/stamp_sec_s`."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().replace("\N{MICRO SIGN}", "u")

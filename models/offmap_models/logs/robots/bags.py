@@ -201,4 +201,4 @@ def _read(
                 }
 
 
-FORMAT = LogFormat(name="ROS bags", extra="robots", claims=is_bag, read=read)
+FORMAT = LogFormat(name="ROS bags", extra="robots", claims=is_bag, read=read, needs_mapping=True)

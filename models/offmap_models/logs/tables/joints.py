@@ -74,6 +74,8 @@ def _groups(sample: Batch, known: Collection[str]) -> list[_Group]:
     for name in sample.cells:
         if match := _NUMBERED.fullmatch(name):
             numbered[match[1] + match[3]][int(match[2])] = name
+    if not any(map(_NAMES.fullmatch, [*numbered, *sample.cells])):
+        return []
     lists = {name: {-1: name} for name, cells in sample.cells.items() if any(map(_is_list, cells[:50]))}
     families, groups = numbered | lists, []
     texts = [stem for stem in families if _NAMES.fullmatch(stem) and _kind(sample, families[stem]) == Kind.TEXT]

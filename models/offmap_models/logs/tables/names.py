@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import translate
+from functools import lru_cache
 
 from offmap.errors import InputError
 
 _INDEXED = re.compile(r"(.*?)[_.\[/]?(\d+)\]?")
 
 
+@lru_cache(maxsize=1 << 15)
 def plain(name: str) -> str:
     return re.sub(r"[\s-]+", "_", re.sub(r"\s*,\s*", ",", name.strip().casefold()))
 

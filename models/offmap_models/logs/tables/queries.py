@@ -27,7 +27,13 @@ class Row(NamedTuple):
 def connect() -> "DuckDBPyConnection":
     import duckdb
 
-    return duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False})
+    return _quiet(duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False}))
+
+
+def _quiet(connection: "DuckDBPyConnection") -> "DuckDBPyConnection":
+    """A slow query would draw a progress bar on standard output."""
+    connection.execute("SET enable_progress_bar = false")
+    return connection
 
 
 def literal(path: Path) -> str:
@@ -44,7 +50,7 @@ def rows_of(connection: "DuckDBPyConnection", query: str, width: int) -> Iterato
     """Without the blank ones. The query has a cursor of its own, so that others may run meanwhile."""
     done = 0
     # DuckDB streams to Arrow, but keeps the whole result if it is fetched as Python rows.
-    with connection.cursor() as cursor:
+    with _quiet(connection.cursor()) as cursor:
         for fetched in cursor.sql(query).to_arrow_reader(_batch_rows(width)):
             rows = enumerate(zip(*(column.to_pylist() for column in fetched.columns), strict=True), done + 1)
             yield from (Row(number, cells) for number, cells in rows if not all(map(is_blank, cells)))
