@@ -32,8 +32,11 @@ _FADING = 4
 # few episodes cannot show. It gets a wider margin, so that they do not set every other feature's limit.
 _ERRATIC, _MOST_LENIENCY = 0.04, 3
 
-# What is remembered of each feature, besides its history. The last three count steps.
-_AVERAGES, _TRAVELS, _LEADS, _FOLLOWED, _AGES, _MEMORY = slice(0, 5), slice(5, 7), slice(7, 9), 9, slice(10, 13), 13
+# What is remembered of each feature, besides its history: the averaged statistics; the travel that was asked while it
+# was stuck or did not answer; its asked and its real move lately; its signed one-step error on average; where its
+# command led; and for how many steps it has repeated, not answered, and departed.
+_AVERAGES, _TRAVELS, _LEADS, _SIGNED, _FOLLOWED, _AGES = slice(0, 5), slice(5, 7), slice(7, 9), 9, 10, slice(11, 14)
+_MEMORY = 14
 
 
 class _Stepped(NamedTuple):
@@ -111,6 +114,9 @@ class JointScores:
         jump, behind = np.abs(errors[:, :1]), -errors[:, 2] * np.tanh(wanted / (0.02 * self._spread))
         signals = np.concatenate([np.minimum(jump, _LARGEST_SHAKE), errors[:, 1:], behind[:, None]], 1)
         memory[:, _AVERAGES] = before[:, _AVERAGES] + self._gains * (signals - before[:, _AVERAGES])
+        memory[:, _SIGNED] = before[:, _SIGNED] + self._gains[0] * (
+            np.copysign(signals[:, 0], errors[:, 0]) - before[:, _SIGNED]
+        )
         averages = memory[:, _AVERAGES] * self._factors
         averages[:, -1] = np.maximum(averages[:, -1], 0)
         scores = np.concatenate([jump, np.abs(averages), memory[:, _TRAVELS] * (_TRAVEL_UNITS / self._spread)], 1)
@@ -145,8 +151,12 @@ class JointScores:
         horizon = {"jump": 0, "shake": 0, "push": 1, "drift": 2, "offset": 3}.get(statistic, longest)
         age = {"jump": 1, "shake": 1 / self._gains[0, 0], "stuck": repeating, "unanswered": unanswered}
         observed = float(prediction["observed"][0, feature])
+        # Errors that are mostly of one sign are no shaking.
+        one_sided = (
+            statistic == "shake" and abs(stepped.memory[0, _SIGNED, feature]) > stepped.memory[0, 0, feature] / 2
+        )
         return Finding(
-            kind=_KINDS.get(statistic, statistic),
+            kind="bias" if one_sided else _KINDS.get(statistic, statistic),
             key=self._keys[feature],
             feature=self._names[feature],
             first_step=int(rows[0]) + 1 - max(1, round(float(age.get(statistic, departed)))),
