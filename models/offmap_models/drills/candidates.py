@@ -21,8 +21,6 @@ from offmap_models.training.splitting import hold_out
 from offmap_models.worlds.families import PRESETS
 
 _TRIALS, _TRIALS_WITH_IMAGES = 60, 10
-# A network costs an export at every start, and leaves fewer episodes to calibrate on. A tie does not pay for that.
-_MARGIN = 0.03
 
 
 class Candidate(NamedTuple):
@@ -44,7 +42,8 @@ class Candidate(NamedTuple):
         return float(np.mean([np.mean(half) for half in halves if half] or [0]))
 
     def beats(self, other: "Candidate") -> bool:
-        return self.caught > other.caught + _MARGIN
+        """A tie goes to the dynamics model, which also sees what cannot be staged, such as a load or a wet floor."""
+        return self.caught >= other.caught
 
 
 def try_dynamics(

@@ -3,61 +3,64 @@
 They are left out where commands are targets that the joints follow: there the faults of `joint_faults` stand for them.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import numpy as np
 
-from offmap.spaces import Steps
+from offmap.spaces import Array, Steps
 from offmap_models.drills.staging import Fault, Stage, Staged
-from offmap_models.scores.features import features, vector_keys
+from offmap_models.scores.features import feature_keys, features, vector_keys
 
 # A weak motor needs larger commands, which may not fit the limits. So the commands are made smaller, by as much.
 _COMMANDED_SHARE = 0.7
-_FOLLOWING = 0.9
+# Correlations with a command: of a joint that follows it, and of a feature that only repeats it for the policy.
+_FOLLOWING, _REPEATING = 0.9, 1 - 1e-7
+
+_Change = Callable[[Stage, Array, np.random.Generator], tuple[Array, str | None]]
+"""From the window's commands and the one after it, to the window's new commands and the name of the motor."""
 
 
-def _window(stage: Stage, steps: Steps, rng: np.random.Generator) -> tuple[int, Steps] | None:
-    window = stage.window(steps)
-    if len(steps) < 6 or _are_targets(stage, steps):
+def _motor(stage: Stage, commands: Array, rng: np.random.Generator) -> tuple[Array, str | None]:
+    actions, changed = stage.spaces.actions, commands[:-1].copy()
+    if actions.kind == "discrete":
+        return changed, None
+    motor = int(rng.integers(actions.width))
+    scaled = _COMMANDED_SHARE * changed[:, motor]
+    changed[:, motor] = scaled.clip(actions.low[motor], actions.high[motor]) if actions.bounded else scaled
+    return changed, actions.names[motor] if actions.names else f"action[{motor}]"
+
+
+def _delay(stage: Stage, commands: Array, rng: np.random.Generator) -> tuple[Array, str | None]:
+    return commands[1:], None
+
+
+def _staged(change: _Change, kind: str, stage: Stage, steps: Steps, rng: np.random.Generator) -> Staged | None:
+    if len(steps) < 6:
+        return None
+    keys, window, commands = vector_keys(stage.spaces), stage.window(steps), steps["action"]
+    readings = features(steps, keys) if keys else commands[:, :0]
+    agreement = np.abs(_standard(commands[1:]).T @ _standard(readings[1:])) / (len(steps) - 1)
+    following = ((agreement > _FOLLOWING) & (agreement < _REPEATING)).any(1)
+    if stage.spaces.actions.kind == "continuous" and following.mean() >= 0.5:
         return None
     onset = int(rng.integers(window, len(steps) - window))
-    return onset, steps[onset : onset + window].copy()
-
-
-def _are_targets(stage: Stage, steps: Steps) -> bool:
-    """Whether most of the commands that vary have a reading that moves with them."""
-    if stage.spaces.actions.kind == "discrete" or not (keys := vector_keys(stage.spaces)):
-        return False
-    commands, readings = (
-        (values - values.mean(0))[:, spreads > 0] / spreads[spreads > 0]
-        for values in (steps["action"][1:].astype(float), features(steps[1:], keys).astype(float))
-        for spreads in [values.std(0)]
-    )
-    following = np.abs(commands.T @ readings / len(commands)).max(1, initial=0) > _FOLLOWING
-    return 2 * int(following.sum()) >= len(following)
-
-
-def _motor(stage: Stage, steps: Steps, rng: np.random.Generator) -> Staged | None:
-    actions = stage.spaces.actions
-    if actions.kind == "discrete" or not (chosen := _window(stage, steps, rng)):
+    faulty, (changed, motor) = steps[onset : onset + window].copy(), change(stage, commands[onset:][: window + 1], rng)
+    if not (differences := changed - faulty["action"]).any():
         return None
-    (onset, faulty), motor = chosen, int(rng.integers(actions.width))
-    scaled = _COMMANDED_SHARE * faulty["action"][:, motor]
-    faulty["action"][:, motor] = scaled.clip(actions.low[motor], actions.high[motor]) if actions.bounded else scaled
-    name = actions.names[motor] if actions.names else f"action[{motor}]"
-    return _if_changed(Staged(onset, faulty, None, name, kind="weak_motor"), steps)
+    faulty["action"], owners = changed, feature_keys(stage.spaces)
+    for command, feature in np.argwhere(agreement >= _REPEATING):
+        slope, key = np.polyfit(commands[1:, command], readings[1:, feature], 1)[0], owners[feature]
+        faulty["observation"][key][:, feature - owners.index(key)] += slope * differences[:, command]
+    return Staged(onset, faulty, None, motor, kind=kind)
 
 
-def _delay(stage: Stage, steps: Steps, rng: np.random.Generator) -> Staged | None:
-    if not (chosen := _window(stage, steps, rng)):
-        return None
-    onset, faulty = chosen
-    faulty["action"] = steps["action"][onset + 1 : onset + 1 + len(faulty)]
-    return _if_changed(Staged(onset, faulty, None, kind="late_commands"), steps)
+def _standard(values: Array) -> Array:
+    centred = values - values.mean(0, dtype=float)
+    return np.asarray(centred / np.maximum(centred.std(0), 1e-30))
 
 
-def _if_changed(staged: Staged, steps: Steps) -> Staged | None:
-    return (
-        None if np.array_equal(staged.steps["action"], steps["action"][staged.onset :][: len(staged.steps)]) else staged
-    )
-
-
-FAULTS: dict[str, Fault] = {"motor": _motor, "delay": _delay}
+FAULTS: dict[str, Fault] = {
+    "motor": partial(_staged, _motor, "weak_motor"),
+    "delay": partial(_staged, _delay, "late_commands"),
+}
