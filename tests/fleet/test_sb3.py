@@ -10,12 +10,10 @@ import pytest
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecFrameStack, VecMonitor
 
 from offmap.sb3 import VecMonitored
-from offmap_models.detection.budget import Budget
-from offmap_models.training.calibration import calibrate
 from tests.agents import PATIENT
 from tests.fleet.topology import ROOT
 from tests.servers import Service
-from tests.toy import ToyEnv, record, train_tiny
+from tests.toy import ToyEnv, record
 
 ACTIONS = np.array([0, 1])
 
@@ -66,13 +64,13 @@ def test_a_halted_env_sits_out_and_restarts_with_an_empty_frame_stack(service, a
         assert (verdict["step"], verdict["halted"]) == (1, False)
 
 
-def test_the_example_halts_the_pendulum_whose_gravity_changes(tmp_path):
-    episodes = record(gym.make("Pendulum-v1"), tmp_path / "logs", 60)
-    model = train_tiny(episodes[:4], tmp_path / "training")
-    model = model.save(tmp_path / "pendulum", calibrate(model, episodes[4:], Budget(steps_between_false_halts=1e8)))
-    with Service(model.folder, folder=tmp_path) as service:
+def test_the_example_halts_the_pendulum_whose_gravity_changes(tmp_path, cli):
+    record(gym.make("Pendulum-v1"), tmp_path / "logs", 60)
+    flags = ["--arch", "dynamics", "--updates", 600, "--steps-between-false-halts", 1e8]
+    assert cli("train", tmp_path / "logs", *flags, "--out", tmp_path / "pendulum").status == 0
+    with Service(tmp_path / "pendulum", folder=tmp_path) as service:
         command = [sys.executable, ROOT / "examples" / "sb3_agent.py", "--url", service.url, "--learn", "128"]
         output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         assert [(halt["agent"], halt["cause"]) for halt in service.halts()] == [("pendulum-1", "novelty")]
     assert "pendulum-0 ran to step 190" in output
-    assert 20 <= int(re.search(r"pendulum-1 stopped at step (\d+)", output)[1]) < 190
+    assert 20 <= int(re.search(r"pendulum-1 stopped at step (\d+)", output)[1]) <= 30

@@ -56,7 +56,7 @@ class Worker:
         self.scored = 0
         self.longest_step = 0.0
         self._ending = threading.Event()
-        options = {"token": AGENT_TOKEN, "timeout": timeout, "connect_timeout": 60}
+        options = {"token": AGENT_TOKEN, "timeout": timeout, "connect_timeout": 60, "max_gap": 60}
         self._env = offmap.Monitored(self.machine, url, agent=name, on_halt=self.machine.stops.append, **options)
         with suppress(offmap.Halted):
             self._env.reset(seed=0)
