@@ -50,14 +50,29 @@ def test_shadow_spares_novelty_but_not_a_nan(toy):
         assert monitor.step(0, np.full(3, np.nan)).cause == "invalid"
 
 
-def test_a_stuck_scorer_halts_the_agent(toy, monkeypatch):
+@pytest.mark.parametrize("device", ["cpu", "cpu:0"], ids=["in the loop's thread", "on a device"])
+def test_a_stuck_scorer_halts_the_agent(toy, monkeypatch, device):
     freed = threading.Event()
-    with LocalMonitor(toy.model, timeout=0.05) as monitor:
+    on_halt = (lambda _: freed.set()) if device == "cpu" else None
+    with LocalMonitor(toy.model, timeout=0.05, device=device, on_halt=on_halt) as monitor:
         step = Detector.step
         monkeypatch.setattr(Detector, "step", lambda *arguments: freed.wait() and step(*arguments))
         verdict = feed(monitor, episode(0))[0]
         freed.set()
     assert verdict.cause == "unreachable" and "too slow" in verdict.reason
+
+
+def test_a_step_that_ctrl_c_interrupts_is_still_scored(toy, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    rows = episode(1, broken_at=1)
+    with LocalMonitor(toy.model, timeout=30) as monitor:
+        feed(monitor, rows[:1])
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Detector, "step", interrupt)
+            feed(monitor, rows[1:])
+        assert monitor.check().cause == "novelty"
 
 
 def test_the_watchdog_stops_a_loop_that_hangs(toy):

@@ -147,6 +147,8 @@ class Monitor(BaseMonitor):
 def wait_for_verdicts(monitors: Sequence[BaseMonitor], lag: int) -> None:
     """Until none of them has more than `lag` outstanding. A verdict that misses its deadline is given up."""
     waiting = [monitor for monitor in monitors if len(monitor._latch.awaited) > lag]
+    if not waiting:
+        return
     wakes: SimpleQueue[None] = SimpleQueue()
     try:
         # Verdicts mostly come in order, so the last one alone wakes the loop.

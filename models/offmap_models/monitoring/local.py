@@ -3,9 +3,10 @@
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from dataclasses import fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from queue import SimpleQueue
 from typing import Any, Literal
@@ -29,9 +30,14 @@ _UNNAMED = "local"
 _KEPT_CLEARED = 1000
 
 
-class _LocalTransport:
-    """Scores on a thread of its own, so that a stuck device cannot hold the agent past `timeout`."""
+@dataclass(slots=True)
+class _Job:
+    step: Step
+    ticket: int | None
+    before: AgentState | None = None
 
+
+class _LocalTransport:
     problem = "scoring is too slow"
     reachable = True
 
@@ -47,7 +53,12 @@ class _LocalTransport:
         self.welcome: Welcome | None = Welcome(VERSION, model.name, model.spaces, self._terms, refused, 0)
         self._state: AgentState | None = None
         self._firing = False
-        self._queue: SimpleQueue[tuple[Step, int | None] | None] = SimpleQueue()
+        # A thread of its own keeps a GPU, a user's code or a slow image model from holding the loop past `timeout`.
+        # For any other model, the switch of threads would cost as much as the scoring.
+        quick = device == "cpu" and all(key.kind != "image" for key in model.spaces.observations.values())
+        self.inline = quick and model.plugin is None and options.on_unreachable == "halt"
+        self.jobs: deque[_Job] = deque()
+        self._wakes: SimpleQueue[bool] = SimpleQueue()
         self._explaining = threading.Lock()
         self._unexplained: tuple[Halt, Incident] | None = None
 
@@ -62,29 +73,38 @@ class _LocalTransport:
 
     def open(self, latch: SharedLatch) -> Future[None]:
         self._latch = latch
-        threading.Thread(target=self._work, name="offmap-local", daemon=True).start()
+        if not self.inline:
+            threading.Thread(target=self._work, name="offmap-local", daemon=True).start()
         opened: Future[None] = Future()
         opened.set_result(None)
         return opened
 
     def submit(self, step: Step, ticket: int | None) -> None:
-        self._queue.put((step, ticket))
-
-    def backlog(self) -> int:
-        return self._queue.qsize()
+        self.jobs.append(_Job(step, ticket))
+        if not self.inline:
+            self._wakes.put(True)
 
     def _work(self) -> None:
-        while job := self._queue.get():
-            step, ticket = job
+        while self._wakes.get():
+            self.run_jobs()
+
+    def run_jobs(self) -> None:
+        """A job that Ctrl-C interrupts is run again."""
+        while self.jobs:
+            job = self.jobs[0]
             try:
-                answer: Verdict | InputError = self._score(step)
+                answer: Verdict | InputError = self._score(job)
             except InputError as error:
                 answer = error
-            if ticket is not None:
-                self._latch.answer(ticket, step.step, answer)
+            if job.ticket is not None:
+                self._latch.answer(job.ticket, job.step.step, answer)
+            self.jobs.popleft()
 
-    def _score(self, step: Step) -> Verdict:
-        before = self._state if step.step and self._state else start(self._detectors[step.source])
+    def _score(self, job: _Job) -> Verdict:
+        step = job.step
+        if job.before is None:
+            job.before = self._state if step.step and self._state else start(self._detectors[step.source])
+        before = job.before
         before.check(step.step, step.data)
         [outcome] = score([(before, step.data)])
         was_firing, self._firing = self._firing and step.step > 0, outcome.fired
@@ -138,7 +158,7 @@ class _LocalTransport:
     sync = begin_closing = rest
 
     def close(self) -> None:
-        self._queue.put(None)
+        self._wakes.put(False)
 
 
 class _LazyVerdict(Verdict):
@@ -224,10 +244,20 @@ class LocalMonitor(Monitor):
             self._shared.learn(cleared)
 
     def _send(self, step: int, observation: Any, action: Any, h: Any, time: Any) -> None:
-        if self._local.backlog() < HISTORY_STEPS:
+        if len(self._local.jobs) < HISTORY_STEPS:
             super()._send(step, observation, action, h, time)
+            self._score_inline()
         else:
             self._halt("invalid", f"scoring has fallen {HISTORY_STEPS} steps behind", step)
+
+    def _seconds_to_wait(self, lag: int) -> float | None:
+        self._score_inline()
+        return super()._seconds_to_wait(lag)
+
+    def _score_inline(self) -> None:
+        # A watchdog that runs `on_halt` during a stuck step must not get stuck in it too.
+        if self._local.inline and threading.get_ident() == self._loop_thread:
+            self._local.run_jobs()
 
     def _call_on_halt(self, verdict: Verdict) -> None:
         lazy = _LazyVerdict.of(verdict, partial(self._explained, verdict))
