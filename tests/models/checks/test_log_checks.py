@@ -128,7 +128,7 @@ def test_shifted_actions_stop_a_fit_until_the_timing_is_stated(cli, toy, tmp_pat
     logs.mkdir()
     for index, episode in enumerate(moved(find_episodes([toy.episodes])[-24:], -1)):
         np.savez(logs / f"{index}.npz", **arrays_of(episode))
-    for command in (["train"], ["calibrate", toy.model]):
+    for command in (["train"], ["calibrate", toy.model], ["adapt", toy.model, "--keep", toy.episodes]):
         refused = cli(*command, logs, "--out", out)
         assert (refused.status, out.exists()) == (2, False)
         assert "pass --action-timing next" in refused.err
