@@ -73,9 +73,15 @@ class Robot:
         return answer.result().success
 
     def outcome(self, url):
+        def delivered():
+            return any(
+                (pair.key, pair.value) == ("stop_delivered", "True") for each in self.reports for pair in each.values
+            )
+
         def halt():
             return next((each for each in httpx.get(f"{url}/v1/halts").json() if each["confirmed"]), None)
 
+        self.until(delivered)
         found = self.until(halt)
         report = self.until(lambda: [each for each in self.reports if found["id"] in str(each.values)])[0]
         late = []

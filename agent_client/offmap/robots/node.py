@@ -113,7 +113,8 @@ class MonitorNode:
 
     def _report(self, status: Status) -> Any:
         verdict = self.supervisor.verdict
-        values = {"state": status.state, "halt_id": status.halt_id}
+        stopped = self.supervisor.stopped.is_set() if status.state == "halted" else None
+        values = {"state": status.state, "halt_id": status.halt_id, "stop_delivered": stopped}
         values |= {name: getattr(verdict, name, None) for name in ("step", "cusum", "threshold")}
         entry = DiagnosticStatus(
             level=_LEVELS.get(status.state, DiagnosticStatus.WARN),

@@ -8,7 +8,7 @@ from offmap.errors import InputError
 from offmap.robots.mapping import Stop, TopicMapping
 from offmap.robots.messages import TWIST_TYPES
 
-_ANSWER_SECONDS = 1.0
+_ANSWER_SECONDS = 0.5
 _NO_STOP = "the mapping needs a `stop`, since zeros stop only a robot with a single Twist command"
 
 
@@ -50,7 +50,8 @@ class Stopper:
         self.name = "/" + name.strip("/") if (name := self._stop.topic or self._stop.service) else None
         self._sender: Any = None
         self._message: Any = None
-        self._call: tuple[Any, float] | None = None
+        self._calls: list[Any] = []
+        self._called_at = 0.0
 
     @property
     def found(self) -> bool:
@@ -88,18 +89,18 @@ class Stopper:
 
     def forget(self) -> None:
         """The halt is over."""
-        if self._call is not None:
-            self._sender.remove_pending_request(self._call[0])
-        self._call = None
+        for call in self._calls:
+            self._sender.remove_pending_request(call)
+        self._calls = []
 
     def _request(self) -> bool:
-        if self._call is not None:
-            answer, sent = self._call
-            if answer.done() and all(getattr(answer.result(), flag, True) for flag in ("success", "ok")):
-                return True
-            if time.monotonic() - sent < _ANSWER_SECONDS:
-                return False
-            self.forget()
-        if self._sender.service_is_ready():
-            self._call = (self._sender.call_async(self._message), time.monotonic())
+        """A refusal is asked again at once. A slow answer still counts after the service was asked again."""
+        answers = [call.result() for call in self._calls if call.done()]
+        if any(all(getattr(answer, flag, True) for flag in ("success", "ok")) for answer in answers):
+            return True
+        self._calls = [call for call in self._calls if not call.done()]
+        patience = _ANSWER_SECONDS * 2 ** len(self._calls) if self._calls else 0
+        if time.monotonic() - self._called_at >= patience and self._sender.service_is_ready():
+            self._calls.append(self._sender.call_async(self._message))
+            self._called_at = time.monotonic()
         return False

@@ -23,7 +23,7 @@ from offmap.spaces import Array, Spaces
 
 log = logging.getLogger("offmap")
 
-_STOP_SECONDS = 3.0
+_CLOSING_POLL_SECONDS = 0.1
 _ECHO_SECONDS = 0.1
 _RATE_TOLERANCE = 0.05
 _LONGEST_STEP_BACK = 1.0
@@ -72,7 +72,7 @@ class Supervisor:
         self._spaces: Spaces | None = None
         self._early: dict[str, tuple[float, Any]] = {}
         self._now = self._commands_from = 0.0
-        self._new_episode = False
+        self._new_episode = self._closing = False
         self.verdict: Verdict | None = None
         self._backlog = threading.Semaphore(max(2, round(max_lag * mapping.rate)))
         self._worker = ThreadPoolExecutor(1, "offmap-steps")
@@ -126,13 +126,20 @@ class Supervisor:
         if not self._halted:
             self._new_episode = True
             return True, "a new episode begins"
-        return self._worker.submit(self._rearm).result()
+        # Until then the other thread waits in `on_halt`.
+        if not self.stopped.is_set():
+            return False, "the stop has not been delivered yet"
+        restarted, text = self._worker.submit(self._rearm).result()
+        if restarted:
+            self.stopped.clear()
+        return restarted, text
 
     def wait(self) -> None:
         """Until every step so far has its verdict."""
         self._worker.submit(int).result()
 
     def close(self) -> None:
+        self._closing = True
         self._worker.shutdown()
         if self._connecting.exception() is None:
             self._connecting.result().close()
@@ -227,18 +234,23 @@ class Supervisor:
             self._backlog.release()
 
     def _rearm(self) -> tuple[bool, str]:
+        monitor = self._connecting.result()
         try:
-            verdict = self._connecting.result().rearm()
+            verdict = monitor.rearm()
         except OffmapError as error:
             return False, str(error)
         if verdict.halted:
             return False, f"halt {verdict.halt_id} has not been cleared: {verdict.reason}"
-        self.stopped.clear()
         self._halted, self.verdict, self._waiting_since = None, None, time.monotonic()
+        # A halt that came just now may have called `on_halt` already.
+        if (verdict := monitor.check()).halted:
+            self._halted = Status("halted", verdict.reason or "halted", verdict.halt_id)
+            return False, f"it has been halted again: {verdict.reason}"
         return True, "restarted"
 
     def _on_halt(self, verdict: Verdict) -> None:
         self._halted = Status("halted", verdict.reason or "halted", verdict.halt_id)
         self._wake()
-        if not self.stopped.wait(_STOP_SECONDS):
-            raise OffmapError("the stop has not been delivered, so the halt is unconfirmed. It is still being tried")
+        while not self.stopped.wait(_CLOSING_POLL_SECONDS):
+            if self._closing:
+                raise OffmapError("the stop was never delivered, so the halt is unconfirmed")

@@ -52,7 +52,8 @@ def model_lines(model: Model) -> Iterator[str]:
         yield f"  rate: {model.spaces.rate:.4g} Hz"
     for name, key in model.spaces.observations.items():
         yield f"  observation {name}: {_key_text(key)}{_names(key.names)}"
-    yield f"  action: {model.spaces.actions}{_names(model.spaces.actions.names)}"
+    actions = model.spaces.actions
+    yield f"  action: {actions if actions.bounded else f'{actions.kind}, {actions.width}'}{_names(actions.names)}"
     yield f"  h: {model.h_size} values" if model.h_size else "  h: takes none from an agent"
     if model.description.origin:
         yield "  origin: " + ", ".join(f"{name} {value}" for name, value in model.description.origin.items())
@@ -69,7 +70,7 @@ def _channels_text(names: Sequence[str]) -> str:
     """A robot has several for each joint."""
     if len(names) <= _MOST_CHANNELS:
         return ", ".join(names)
-    return f"{len(names):,}, such as {', '.join(names[:: len(names) // 4][:4])} (--json lists them all)"
+    return f"{len(names):,}, such as {', '.join(names[:: len(names) // 4 + 1])} (--json lists them all)"
 
 
 def _key_text(key: Key) -> str:

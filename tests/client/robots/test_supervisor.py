@@ -15,13 +15,16 @@ from tests.bags import IMU, JOINT_STATE, START, TWIST, drive, message, write_bag
 
 
 @contextmanager
-def supervised(base, shadow=False, start_timeout=600, topics=("/joint_states", "/imu", "/cmd_vel"), **changes):
+def supervised(
+    base, delivers=True, shadow=False, start_timeout=600, topics=("/joint_states", "/imu", "/cmd_vel"), **changes
+):
     def connect(on_halt):
         monitors.append(LocalMonitor(base.model, on_halt=on_halt, shadow=shadow, timeout=60, store=False))
         return monitors[0]
 
     def wake():
-        supervisor.stopped.set()
+        if delivers:
+            supervisor.stopped.set()
 
     monitors = []
     supervisor = Supervisor(replace(read_mapping(base.mapping), **changes), connect, wake, start_timeout)
@@ -79,6 +82,17 @@ def test_sensors_are_watched_before_the_first_command(base):
         assert play(supervisor, [event for event in drive(0, 10) if event[1] != "/cmd_vel"]) == ["starting", "ready"]
         supervisor.advance(START + 5)
         assert supervisor.status.locked and "has been silent" in supervisor.status.text
+
+
+def test_a_halt_can_be_left_only_once_its_stop_is_delivered(base):
+    with supervised(base, delivers=False) as (supervisor, monitor):
+        play(supervisor, drive(0, 5))
+        supervisor.advance(START + 5)
+        assert supervisor.restart() == (False, "the stop has not been delivered yet")
+        supervisor.stopped.set()
+        supervisor.wait()
+        monitor.clear(supervisor.status.halt_id, by="operator", reason="reconnected")
+        assert supervisor.restart()[0] and not supervisor.stopped.is_set()
 
 
 def test_in_shadow_a_fault_is_only_a_warning(base):
