@@ -1,17 +1,16 @@
 """Finds halts among all that the store keeps, in a SQLite table in memory.
 
-Queries run on a thread of their own, inside SQLite, so they do not hold up agents. Each takes and gives one JSON
-text, because Python's `sqlite3` waits for the interpreter's lock at every row.
+Queries run on a thread of their own, inside SQLite, so they do not hold up agents. Each is one statement that gives
+one value, because Python's `sqlite3` waits for the interpreter's lock at every row.
 """
 
 import asyncio
 import sqlite3
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import msgspec
@@ -22,10 +21,11 @@ from offmap_service.state.store_sync import StoreSync
 from offmap_service.stores import base
 
 _ROWS_AT_ONCE = 250
+_READ_AT_ONCE = 1000
 _UPDATE_SECONDS = 0.5
 _COLUMNS = (
     *("id", "time", "agent", "cause", "model", "active", "outcome"),
-    *("cleared", "detector", "finding", "labels", "text", "version"),
+    *("cleared", "detector", "finding", "labels", "pairs", "text", "version"),
 )
 _SCHEMA = f"""
 CREATE TABLE halts ({", ".join(_COLUMNS)}, PRIMARY KEY (id));
@@ -35,8 +35,7 @@ CREATE INDEX by_clearing ON halts (cleared);
 CREATE INDEX by_detector ON halts (detector, model, outcome) WHERE cause = 'novelty';
 """
 _ADD = f"""
-INSERT INTO halts SELECT {", ".join(f"json_extract(value, '$[{n}]')" for n in range(len(_COLUMNS)))}
-FROM json_each(?) WHERE true
+INSERT INTO halts VALUES {{rows}}
 ON CONFLICT (id) DO UPDATE SET {", ".join(f"{name} = excluded.{name}" for name in _COLUMNS[1:])}
 WHERE excluded.version > version
 """
@@ -68,7 +67,7 @@ class Search:
             ("outcome = ?", self.outcome),
             ("time >= ?", self.since),
             ("time < ?", self.until),
-            *(("? IN (SELECT key || '=' || value FROM json_each(labels))", label) for label in self.label),
+            *(("instr(pairs, ?)", f"\n{label}\n") for label in self.label),
             *(("instr(text, ?)", word) for word in self.q.casefold().split()),
         ]
         given = [(test, value) for test, value in tests if value is not None]
@@ -107,8 +106,10 @@ class HaltIndex:
         """The ids of the newest matches before that time and id, and how many match in all."""
         await self._catch_up(search)
         where, values = search.where()
-        # Sorting the matches is quicker than walking the index of times, unless they are many.
         total = await self._run(f"SELECT count(*) FROM halts WHERE {where}", *values)
+        if not total:
+            return [], 0
+        # Sorting the matches is quicker than walking the index of times, unless they are many.
         order = "time DESC, id DESC" if total > 5000 else "+time DESC, id DESC"
         if before:
             where, values = f"{where} AND (time, id) < (?, ?)", [*values, *before]
@@ -153,9 +154,8 @@ class HaltIndex:
 
     async def _add_changed(self) -> None:
         async with self._adding:
-            changed, self._changed = iter(self._changed.values()), {}
-            while halts := list(islice(changed, _ROWS_AT_ONCE)):
-                await self._add(halts)
+            changed, self._changed = list(self._changed.values()), {}
+            await self._add(changed)
 
     async def _load(self) -> None:
         """The cleared halts. Active ones all pass through `note`."""
@@ -167,7 +167,7 @@ class HaltIndex:
                 if self._must_forget:
                     self._must_forget = False
                     await self._run("DELETE FROM halts WHERE NOT active")
-                while halts := await sync.ask(partial(sync.store.cleared, _ROWS_AT_ONCE, offset)):
+                while halts := await sync.ask(partial(sync.store.cleared, _READ_AT_ONCE, offset)):
                     await self._add(halts)
                     offset += len(halts)
             except BaseException:
@@ -175,8 +175,11 @@ class HaltIndex:
                 raise
             self._complete = not self._must_forget
 
-    async def _add(self, halts: Iterable[Halt]) -> None:
-        await self._run(_ADD, base.encode([_row(halt) for halt in halts]).decode())
+    async def _add(self, halts: Sequence[Halt]) -> None:
+        for start in range(0, len(halts), _ROWS_AT_ONCE):
+            rows = [_row(halt) for halt in halts[start : start + _ROWS_AT_ONCE]]
+            places = ", ".join([f"({', '.join('?' * len(_COLUMNS))})"] * len(rows))
+            await self._run(_ADD.format(rows=places), *(value for row in rows for value in row))
 
     async def _ids(self, query: str, *values: Any) -> list[str]:
         listed = await self._run(f"SELECT json_group_array(id) FROM ({query})", *values)
@@ -197,8 +200,8 @@ def _active_and_latest(search: Search, most_cleared: int) -> tuple[str, list[Any
 
 def _row(halt: Halt) -> tuple[object, ...]:
     """In the order of `_COLUMNS`."""
-    labels = " ".join(f"{name}={value}" for name, value in halt.labels.items())
-    words = halt.id, halt.agent, halt.reason, halt.model, labels, halt.by, halt.cleared_by, halt.cleared_reason
+    pairs = "".join(f"\n{name}={value}" for name, value in halt.labels.items()) + "\n"
+    words = halt.id, halt.agent, halt.reason, halt.model, pairs, halt.by, halt.cleared_by, halt.cleared_reason
     text = " ".join(filter(None, words)).casefold().replace("\0", " ")
     found = halt.finding
     finding = found and ":".join(filter(None, (found.kind, found.key, found.feature)))
@@ -206,5 +209,5 @@ def _row(halt: Halt) -> tuple[object, ...]:
     version = (not halt.active) + len(halt.corrections)
     return (
         *(halt.id, halt.time, halt.agent, halt.cause, halt.model, halt.active, outcome),
-        *(halt.cleared_time, halt.detector, finding, halt.labels, text, version),
+        *(halt.cleared_time, halt.detector, finding, base.encode(halt.labels).decode(), pairs, text, version),
     )
