@@ -165,6 +165,6 @@ def test_evidence_is_downloaded_by_outcome_and_replaces_no_file(service, agent, 
     refused = cli("halts", "evidence", ids[0], "--out", tmp_path / "notes.txt", "--url", service.url)
     assert refused.status == 2 and (tmp_path / "notes.txt").read_text() == "mine"
     for _ in range(2):
-        assert cli("halts", "evidence", "--outcome", "false", "--out", tmp_path, "--url", service.url).status == 0
+        assert cli("halts", "download", tmp_path, "--outcome", "false", "--url", service.url).status == 0
     assert (tmp_path / f"halt-{ids[0]}.npz").stat().st_mode & 0o077 == 0
     assert not (tmp_path / f"halt-{ids[1]}.npz").exists()

@@ -167,25 +167,23 @@ def mark(remote: Remote, halt_id: str, outcome: str, **signature: str) -> None:
 
 
 @halts.command()
-@click.argument("halt_id", metavar="[ID]", required=False)
-@click.option("--outcome", type=click.Choice(["real", "false"]), help="In place of ID: all halts that were so marked.")
-@click.option("--model", help="With --outcome: only this model's halts.")
-@click.option("--out", type=click.Path(path_type=Path), help="The file, or with --outcome the folder.")
+@click.argument("halt_id", metavar="ID")
+@click.option("--out", type=click.Path(path_type=Path), help="[default: halt-ID.npz]")
 @remote_command
-def evidence(remote: Remote, halt_id: str | None, outcome: Outcome | None, model: str | None, out: Path | None) -> None:
-    """Download the steps that led to a halt.
+def evidence(remote: Remote, halt_id: str, out: Path | None) -> None:
+    """Download the steps that led to a halt. `offmap replay` reads the file."""
+    click.echo(plain(f"wrote {save_evidence(remote, halt_id, out)}"))
 
-    `offmap replay` reads the file, which is halt-ID.npz by default.
-    """
-    if halt_id is not None and outcome is None and model is None:
-        click.echo(plain(f"wrote {save_evidence(remote, halt_id, out)}"))
-    elif halt_id is None and outcome is not None:
-        folder = out or Path(f"{outcome}-halts")
-        click.echo(
-            plain(f"{folder} has the evidence of {len(download_evidence(remote, outcome, folder, model))} halts")
-        )
-    else:
-        raise InputError("name either one halt by its ID, or many with --outcome")
+
+@halts.command()
+@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--outcome", type=click.Choice(["real", "false"]), required=True, help="How they were marked.")
+@click.option("--model", help="Only this model's halts.")
+@remote_command
+def download(remote: Remote, folder: Path, outcome: Outcome, model: str | None) -> None:
+    """Download the evidence of all halts with one outcome."""
+    saved = download_evidence(remote, outcome, folder, model)
+    click.echo(plain(f"{folder} has the evidence of {len(saved)} halts"))
 
 
 @halts.command()

@@ -17,7 +17,8 @@ from offmap.protocol.messages import HISTORY_STEPS, VERSION, Source, Terms, Welc
 from offmap_models.loading.open_model import open_model
 from offmap_models.monitoring.agent_state import score, start, terms_of
 from offmap_models.monitoring.detector import Detector, detectors_by_source
-from offmap_models.storage.model_folder import Calibration, Model
+from offmap_models.storage.calibration_file import Calibration
+from offmap_models.storage.model_folder import Model
 from offmap_service.errors import Refused
 from offmap_service.settings import Settings
 from offmap_service.state.store_sync import StoreSync
