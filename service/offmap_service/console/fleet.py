@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from difflib import get_close_matches
 from typing import Any, Literal, TypeAlias
 
 from pydantic import BaseModel, Field
@@ -52,7 +51,7 @@ async def overview(service: Service, query: FleetQuery) -> dict[str, Any]:
     active = list(service.active_halts.active.values())
     rows = _with_halts(service, agent_rows(service), active)
     found, lost = _found(rows, query), [row for row in rows if row["status"] == "lost"]
-    served = service.served_models.served
+    served, fleet_halts = service.served_models.served, service.active_halts.of_fleet()
     answer = {
         "time": time.time(),
         "revision": service.revision,
@@ -60,27 +59,22 @@ async def overview(service: Service, query: FleetQuery) -> dict[str, Any]:
         "unguarded": [name for name, each in served.items() if each.current.first_detector.rule is None],
         "replicas": len({row["replica"] for row in rows if row["replica"] and row["status"] != "lost"}),
         "halts_in_force": len(active),
-        "fleet_halted": any(halt.agent == FLEET for halt in active),
+        "fleet_halted": bool(fleet_halts),
+        "fleet_confirmed": all(service.confirmations.shown(halt, []).confirmed for halt in fleet_halts),
         "counts": _counts(rows) | {"lost": len(lost), "unconfirmed": sum(row["unconfirmed"] for row in rows)},
         "matching": _counts(found),
         "agents": [row | {"recent": _recent(service, row["id"])} for row in _page(found, query)],
-        "similar": similar_names(service, query.agent) if query.agent else [],
     }
     if not query.incidents:
         return answer
     groups = sorted(incidents(active), key=_urgency)
     firsts = await service.halt_views.describe([halts[0] for halts in groups[:_CARDS]])
+    lost.sort(key=lambda row: -row["last_seen"])
     return answer | {
         "incidents": [_card(service, halts, first) for halts, first in zip(groups, firsts, strict=False)],
         "incident_count": len(groups),
-        "lost": sorted(lost, key=lambda row: -row["last_seen"])[:_CARDS],
+        "lost": [{name: row[name] for name in ("id", "last_seen", "labels")} for row in lost[:_CARDS]],
     }
-
-
-def similar_names(service: Service, agent: str) -> list[str]:
-    """Agents that a name which no replica knows may have been meant for."""
-    known = service.fleet.records
-    return [] if agent in known or agent == FLEET else get_close_matches(agent, known)
 
 
 def _with_halts(service: Service, rows: list[Row], active: list[Halt]) -> list[Row]:

@@ -2,18 +2,19 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from difflib import get_close_matches
 from typing import Annotated
 
 from fastapi import APIRouter, Body, Query, Response
 from fastapi.responses import FileResponse, HTMLResponse
 
-from offmap_service.api.common import TheService, json_response
+from offmap_service.api.common import Name, TheService, json_response
 from offmap_service.api.guard import OPERATOR
 from offmap_service.api.halts import HaltId
 from offmap_service.console.advice import advice_for
 from offmap_service.console.assets import FILES, MEDIA_TYPES, PAGE, PAGE_POLICY
 from offmap_service.console.evidence import draw_evidence
-from offmap_service.console.fleet import FleetQuery, brief, overview, similar_names
+from offmap_service.console.fleet import FleetQuery, brief, overview
 from offmap_service.console.incidents import in_same_incident, release
 from offmap_service.errors import Refused
 
@@ -51,13 +52,13 @@ async def fleet(service: TheService, query: Annotated[FleetQuery, Query()]) -> R
 async def incident(service: TheService, id: HaltId) -> Response:
     halt = await service.halt_manager.find(id)
     members = await service.halt_views.describe(in_same_incident(halt, service.active_halts.active.values()))
-    return json_response(
-        {
-            "advice": advice_for(halt.cause, halt.finding),
-            "members": [brief(member) for member in members],
-            "similar": similar_names(service, halt.agent) if halt.active and halt.cause == "operator" else [],
-        }
-    )
+    return json_response({"advice": advice_for(halt.cause, halt.finding), "members": list(map(brief, members))})
+
+
+@router.get("/console/similar", dependencies=[OPERATOR])
+async def similar(service: TheService, agent: Name) -> list[str]:
+    """The agents that a mistyped name may have been meant for."""
+    return await asyncio.to_thread(get_close_matches, agent, list(service.fleet.records))
 
 
 @router.post("/console/releases", dependencies=[OPERATOR])

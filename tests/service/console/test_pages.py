@@ -279,7 +279,7 @@ class TestWithTokensAndAFullStore:
 
     def test_only_the_operator_token_signs_in(self, page, guarded):
         as_agent = {"Authorization": "Bearer for-agents"}
-        for path in ("/console/fleet", "/console/scenes/abc", "/console/incidents/abc"):
+        for path in ("/console/fleet", "/console/scenes/abc", "/console/incidents/abc", "/console/similar?agent=a"):
             assert guarded.http.get(path, headers=as_agent).status_code == 403
         assert guarded.http.post("/console/releases", json={"ids": []}, headers=as_agent).status_code == 403
         page.set_viewport_size({"width": 320, "height": 640})

@@ -29,7 +29,7 @@ def replicas(toy, tmp_path_factory):
     with Redis(folder) as redis:
         here, there = (Service(toy.model, folder=folder, store=redis.url).start(wait=False) for _ in range(2))
         try:
-            yield SimpleNamespace(here=here.wait(), there=there.wait())
+            yield SimpleNamespace(redis=redis, here=here.wait(), there=there.wait())
         finally:
             for replica in (here, there):
                 replica.__exit__()
@@ -89,3 +89,18 @@ def test_halt_all_names_who_has_not_stopped_and_a_crashed_agent_stays_lost_throu
     complete_form(page, reason="it is unplugged")
     expect(page.locator(".lost")).to_have_count(0)
     wait_for(lambda: all(agent["status"] != "lost" for agent in there.get("/v1/agents")))
+
+
+def test_a_fleet_halt_is_not_called_confirmed_while_other_replicas_cannot_be_asked(page, replicas):
+    here = replicas.here
+    for halt in here.halts(active=True):
+        here.clear(halt["id"])
+    with offmap.connect(here.url, agent="near", on_halt=id, max_gap=None, **PATIENT) as monitor:
+        feed(monitor, episode(2))
+        here.halt("*")
+        page.goto(here.url)
+        expect(heading(page)).to_have_text("The whole fleet is halted")
+        replicas.redis.kill()
+        expect(heading(page)).to_have_text("Fleet halt: the stop is not confirmed")
+        page.locator(".incident").click()
+        expect(page.get_by_text("Not every replica has been heard from")).to_be_visible()

@@ -16,9 +16,9 @@ const HALTS_LISTED = 20;
 export function agentView(id) {
   const [summary, actions, charts, history] = [h(".summary"), h(".actions"), liveCharts(id), haltHistory(id)];
 
-  function update({ agents: [agent], similar, revision, time }) {
+  function update({ agents: [agent], revision, time }) {
     const known = agent != null && agent.status !== "absent";
-    refill(summary, [agent, similar], () => (known ? describe(agent) : unknown(similar)));
+    refill(summary, agent ?? null, () => (known ? describe(agent) : unknown(id)));
     refill(actions, [known, agent?.status === "lost"], ([, lost]) => [
       lost && button("Dismiss…", () => askToDismiss(id)),
       button("Halt this agent…", () => askToHalt(id, known), "outline"),
@@ -35,7 +35,7 @@ export function agentView(id) {
   };
 }
 
-const unknown = (similar) => notice("warning", "No agent of this name is connected.", didYouMean(similar));
+const unknown = (id) => notice("warning", "No agent of this name is connected.", didYouMean(id));
 
 function describe({ status, shadow, model, labels, idle, last_seen, step, nearness_peak }) {
   const lost = status === "lost";

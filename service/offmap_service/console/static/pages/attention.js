@@ -60,7 +60,7 @@ function lostCard({ id, last_seen, labels }) {
     h("p.meta", statusBadge("lost"), age(last_seen), tags(labelTexts(labels))),
     h(
       "span.go",
-      button("Dismiss…", () => askToDismiss(id)),
+      button(["Dismiss", h("span.unseen", ` ${id}`), "…"], () => askToDismiss(id)),
     ),
   );
 }

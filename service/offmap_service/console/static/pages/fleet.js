@@ -90,10 +90,11 @@ export function fleetView(_, given) {
   };
 }
 
-function headline({ counts, fleet_halted }) {
+function headline({ counts, fleet_halted, fleet_confirmed }) {
   const { all, halted, unconfirmed, lost, running } = counts;
   const waiting = `${count(unconfirmed, "agent")} ${unconfirmed === 1 ? "has" : "have"} not confirmed the stop`;
-  if (fleet_halted) return unconfirmed ? `Fleet halt: ${waiting}` : "The whole fleet is halted";
+  if (fleet_halted && unconfirmed) return `Fleet halt: ${waiting}`;
+  if (fleet_halted) return fleet_confirmed ? "The whole fleet is halted" : "Fleet halt: the stop is not confirmed";
   if (!all) return "No agents are connected";
   const troubles = [unconfirmed && `${unconfirmed} not confirmed`, lost && `${lost} lost`].filter(Boolean);
   if (halted) return [`${halted} of ${count(all, "agent")} halted`, ...troubles].join(", ");

@@ -27,7 +27,7 @@ export function haltView(id) {
     onerror: (error) => setText(loadFailure, `This halt cannot be ${raised ? "updated" : "shown"}: ${error.message}.`),
   });
 
-  function show(halt, { advice, members, similar }) {
+  function show(halt, { advice, members }) {
     const [sentence, detail] = explanation(halt);
     raised = halt.time;
     setText(loadFailure, "");
@@ -35,7 +35,7 @@ export function haltView(id) {
     setText(age, ago(now - raised));
     refill(who, halt.agent, agentLink);
     refill(actions, [halt.active, halt.evidence, halt.outcome], () => (setText(saveFailure, ""), buttons(halt)));
-    refill(summary, [halt, similar], () => [
+    refill(summary, halt, () => [
       h(
         "p.meta",
         haltBadge(halt),
@@ -43,7 +43,7 @@ export function haltView(id) {
         halt.step != null && h("span", `at step ${halt.step}`),
         tags(labelTexts(halt.labels)),
       ),
-      haltNotices(halt, similar),
+      haltNotices(halt),
       halt.active && checkNext(advice),
     ]);
     refill(record, halt, () => recordOf(halt, detail));

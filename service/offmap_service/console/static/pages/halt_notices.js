@@ -1,35 +1,47 @@
 // What is true of a halt now: who has stopped, who cleared it, and what else holds its agent.
-import { h } from "lib/dom.js";
+import { fill, h } from "lib/dom.js";
 import { count, moment } from "lib/format.js";
 import { notice } from "lib/parts.js";
 import { address } from "lib/router.js";
+import { ask, withQuery } from "live/api.js";
 import { FLEET, OUTCOMES, explanation, stoppedNothing, whom } from "live/wording.js";
 
 const NAMES_LISTED = 50;
+const NOT_EVERY_REPLICA = "Not every replica has been heard from, so other agents may still be moving.";
+const NO_AGENT = "No agent that this replica knows of is connected. One that connects will be halted.";
 
-export const haltNotices = (halt, similar) => [
-  halt.active ? confirmation(halt, similar) : history(halt),
+export const haltNotices = (halt) => [
+  halt.active ? confirmation(halt) : history(halt),
   halt.held_by_count > 0 && otherHalts(halt),
 ];
 
-export function agentLinks(agents) {
+function agentLinks(agents) {
   const links = agents.slice(0, NAMES_LISTED).map((agent) => h("a", { href: address("agent", agent) }, agent));
   const rest = agents.length - links.length;
   return [links.map((link, index) => [index > 0 && ", ", link]), rest > 0 && ` and ${rest} more`];
 }
 
-export const didYouMean = (similar) => similar.length > 0 && [" Did you mean ", agentLinks(similar), "?"];
+export function didYouMean(agent) {
+  const element = h("span");
+  ask(withQuery("console/similar", { agent })).then(
+    (similar) => similar.length > 0 && fill(element, " Did you mean ", agentLinks(similar), "?"),
+    // The notice is true without the hint.
+    () => {},
+  );
+  return element;
+}
 
-function confirmation(halt, similar) {
+function confirmation(halt) {
   const { agent, confirmed, unconfirmed, stopped, presence } = halt;
   if (stoppedNothing(halt))
-    return notice("danger", h("b", `No agent is named ${agent}, so nothing was stopped.`), didYouMean(similar));
+    return notice("danger", h("b", `No agent is named ${agent}, so nothing was stopped.`), didYouMean(agent));
   if (agent !== FLEET) {
     const why =
       presence === "connected" ? "has not confirmed the stop" : "is out of contact, and never confirmed the stop";
     return !confirmed && notice("danger", h("b", `${agent} ${why}.`), " Treat the machine as still moving.");
   }
   return [
+    !confirmed && !unconfirmed.length && notice("warning", stopped.length ? NOT_EVERY_REPLICA : NO_AGENT),
     unconfirmed.length > 0 &&
       notice(
         "danger.unconfirmed",
