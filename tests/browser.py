@@ -11,7 +11,7 @@ expect.set_options(timeout=30_000)
 
 def launch(playwright):
     if os.environ.get("BROWSER") == "firefox":
-        # This channel drives an unpatched Firefox, through WebDriver BiDi.
+        # This channel drives an unpatched Firefox. Debian's needs playwright 1.58: 1.66 sends a command that it lacks.
         return playwright.firefox.launch(channel="moz-firefox", executable_path=shutil.which("firefox"))
     return playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
 
@@ -35,8 +35,8 @@ def page(browser):
     with browser.new_context(has_touch=True) as context:
         page = context.new_page()
         page.on("console", note)
-        page.on("pageerror", problems.append)
-        page.on("dialog", problems.append)
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("dialog", lambda dialog: problems.append(dialog))
         yield page
     assert problems == []
 
