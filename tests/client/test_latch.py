@@ -1,5 +1,6 @@
 """The latch against an independent account of what must stop an agent, on a clock that the test moves."""
 
+from copy import copy
 from dataclasses import replace
 
 from hypothesis import settings
@@ -11,6 +12,7 @@ from offmap.client.options import Options
 from offmap.protocol.halt import Halt
 
 TIMEOUT = 4
+delays = st.sampled_from([0, 1, 2, 3, 5, 8])
 
 
 class Agent(RuleBasedStateMachine):
@@ -30,6 +32,7 @@ class Agent(RuleBasedStateMachine):
         self.raised = {halt.id for halt in halts}
         self.stops_ended = 0
         self.passed_on = self.visible()
+        self.send(0)
 
     def visible(self):
         return dict(self.latch.standing), self.latch.in_episode
@@ -37,7 +40,7 @@ class Agent(RuleBasedStateMachine):
     def stop(self):
         self.must_stop, self.active_at = True, None
 
-    @rule(seconds=st.sampled_from([1, 2, 3, 5, 8]))
+    @rule(seconds=delays)
     def pause(self, seconds):
         """No thread runs meanwhile, as under SIGSTOP."""
         self.now += seconds
@@ -49,22 +52,26 @@ class Agent(RuleBasedStateMachine):
             assert self.must_stop or self.latch.next_deadline(self.now - seconds) < self.now
             self.stop()
 
-    @rule()
-    def act(self):
+    @rule(delay=delays)
+    def act(self, delay):
+        self.pause(delay)
         assert self.latch.check(self.now) == (not self.must_stop)
 
-    @rule()
-    def send(self):
+    @rule(delay=delays)
+    def send(self, delay):
+        self.pause(delay)
         self.deadlines[self.latch.send(0, self.now, awaited=True)] = self.now + TIMEOUT
         self.active_at = None if self.must_stop else self.now
 
-    @rule()
-    def wait(self):
+    @rule(delay=delays)
+    def wait(self, delay):
+        self.pause(delay)
         self.latch.wait(self.now)
         self.active_at = None if self.active_at is None else self.now
 
-    @rule()
-    def rest(self):
+    @rule(delay=delays)
+    def rest(self, delay):
+        self.pause(delay)
         self.latch.rest(self.now)
         self.active_at = None
 
@@ -107,13 +114,33 @@ class Agent(RuleBasedStateMachine):
             self.latch.end_stop(outcome)
             self.stops_ended += outcome is not Stop.DUE
 
-    @rule()
-    def reset(self):
+    @rule(delay=delays)
+    def reset(self, delay):
+        self.pause(delay)
         if self.latch.rearm(self.now):
             assert not self.raised and self.stops_ended == self.must_stop
             self.must_stop, self.stops_ended = False, 0
         else:
             assert self.latch.standing or not self.stops_ended
+
+    @precondition(lambda self: self.must_stop)
+    @rule()
+    def recover(self):
+        """Without this shortcut, most runs would spend their steps halted."""
+        self.run_on_halt(Stop.CONFIRMED)
+        for halt in list(self.latch.standing.values()):
+            self.latch.learn(replace(halt, active=False), self.now)
+        self.raised.clear()
+        self.reset(0)
+        assert not self.must_stop
+        self.send(0)
+
+    @invariant()
+    def may_act_only_if_nothing_forbids_it(self):
+        # On a copy, so that the next event is still the first to meet a missed deadline.
+        latch = copy(self.latch)
+        latch.standing, latch.awaited, latch.changes = map(copy, (latch.standing, latch.awaited, latch.changes))
+        assert latch.check(self.now) == (not self.must_stop)
 
     @invariant()
     def no_halt_is_lost_and_every_change_is_announced(self):
@@ -127,4 +154,4 @@ class Agent(RuleBasedStateMachine):
 
 
 TestNoActionAfterAHaltOrAMissedDeadline = Agent.TestCase
-TestNoActionAfterAHaltOrAMissedDeadline.settings = settings(max_examples=200, stateful_step_count=40)
+TestNoActionAfterAHaltOrAMissedDeadline.settings = settings(max_examples=150, stateful_step_count=30)
