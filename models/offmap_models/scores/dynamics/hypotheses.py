@@ -16,6 +16,8 @@ _MOTOR_SHARES = np.array([-1, 0, 0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.9, 1.15, 1.4])
 _ERROR_FACTORS = np.array([1.5, 2.5, 5, 15])
 # In nats. A bias's size is fitted to the very step that proposes it, which this makes up for.
 _COST_OF_A_SIZE = 3.0
+# An added load also makes a motor seem this much weaker or stronger, so such a share is not blamed on the motor.
+_LIKE_A_LOAD = 0.17
 _LEAST_EVIDENCE = 10.0
 # The best fault must have this many times the evidence of any other.
 _MARGIN = 1.2
@@ -74,6 +76,8 @@ class Hypotheses:
             return Finding(kind="late_commands", first_step=first_step, observed=variant + 1, expected=0)
         if kind == "motor":
             actions, share = self._spaces.actions, float(_MOTOR_SHARES[variant])
+            if abs(share - 1) < _LIKE_A_LOAD:
+                return None
             name = [*(actions.names or (f"action[{i}]" for i in range(actions.width))), None][index]
             kind = "weak_motor" if name else "weak_motors"
             return Finding(kind=kind, feature=name, first_step=first_step, observed=share, expected=1)
