@@ -100,6 +100,8 @@ def train(
             )
         if asked or not preset.learns:
             raise InputError(problem)
+        if arch is None:
+            raise InputError(f"{problem}. To train a network all the same, and calibrate it later, name an --arch")
         logger.warning("the model will be saved UNCALIBRATED: %s", problem)
     if preset.learns:
         training.check_readable(held_out, spaces)

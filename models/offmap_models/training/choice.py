@@ -33,7 +33,7 @@ def may_need_dynamics(first: Model, training: Sequence[Episode]) -> bool:
         return False
     drivers = drivers_of(fits["joints"])
     # A network would learn to read copied actions, win the drill, and then halt every live policy.
-    return float(np.mean(drivers.command >= 0)) < 0.5 and not drivers.copied.any()
+    return float(np.mean(drivers.command >= 0)) < 0.75 and not drivers.copied.any()
 
 
 def default_effort(preset: Preset, training: Sequence[Episode]) -> Effort:
