@@ -65,6 +65,7 @@ SAVED_AS = {
     "Stable-Baselines3's comment": '#{"t_start": 1.5, "env_id": "Arm-v0"}\n' + CLEAN,
     "units": CLEAN.replace("\n", "\n-,-,m,m/s,N,1\n", 1),
     "units and types": GERMAN.replace("\n", "\n;;[m];[m/s];;\nint;int;float;float;int;int\n", 1),
+    "numbers above the header": "gains,1,2,3\n4,5,6,7\n" + CLEAN,
     "bars": CLEAN.replace(",", "|"),
     "old Macs' line ends": CLEAN.replace("\n", "\r"),
     "spaces": CLEAN.replace(",", " , "),

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 _LINES_ABOVE_HEADER = 50
 _UNIT_ROWS = 2
+_WIDE = 100
 _QUOTED = """quote='"', escape='"' """
 # Strict mode refuses mixed line ends and lines of spaces.
 _DIALECT = f"""comment='', strict_mode=false, max_line_size={LONGEST_LINE},
@@ -80,7 +81,7 @@ def _header_line(
     fullest, most = (0, ",", 1), 0
     for skip in range(_LINES_ABOVE_HEADER):
         try:
-            source = f"{literal(path)}, {_DIALECT}, skip={skip}, all_varchar=true"
+            source = f"{literal(path)}, {_DIALECT}, skip={skip}, all_varchar=true, sample_size=2048"
             delimiter, columns = _sniff(connection, f"{source}, {_QUOTED}")
             if len(columns) == 1:
                 # A stray quote further down hides the separator.
@@ -95,7 +96,8 @@ def _header_line(
         texts = sum(not is_number(name.partition("_")[0]) for name in names)
         if texts > most:
             fullest, most = (skip, delimiter, len(columns)), texts
-        elif len(names) > max(2, 2 * texts):
+        elif len(names) > max(_WIDE, 2 * texts):
+            # This is data, and each further try would take long.
             break
     if not most:
         raise InputError("it has no header: add a line that names its columns")
