@@ -9,6 +9,7 @@ import pytest
 from offmap_models.adaptation import gate
 from offmap_models.drills import candidates
 from offmap_models.loading.open_model import open_model
+from tests import cameras
 from tests.models.balancer import Balancer, record
 
 
@@ -55,3 +56,25 @@ def test_a_model_with_no_network_is_refitted_and_a_blind_child_is_refused(cli, t
     # As a shell expands `--keep old/*`.
     result = cli("adapt", parent, tmp_path / "noisy", "--keep", *sorted(old.iterdir()), "--out", tmp_path / "other")
     assert (result.status, "needs a --keep of its own" in result.err) == (2, True)
+
+
+def test_a_camera_model_learns_a_new_object_in_the_scene(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(gate, "_TRIALS_WITH_CAMERAS", 1)
+    monkeypatch.setattr(candidates, "_TRIALS_WITH_IMAGES", 1)
+    cameras.save_encoder(tmp_path / "encoder")
+    for seed in range(16):
+        frames, joints, actions = cameras.play(seed, rows=30)
+        folder = tmp_path / ("new" if seed % 2 else "old")
+        if seed % 2:
+            frames[:, 4:22, 4:22] = (20, 60, 240)
+        folder.mkdir(exist_ok=True)
+        np.savez(folder / f"{seed}.npz", top=frames, joints=joints, action=np.r_[0 * actions[:1], actions[:-1]])
+    flags = ["--encoder", tmp_path / "encoder", "--hz", cameras.RATE, "--false-halt-rate", 0.125]
+    assert cli("train", tmp_path / "old", "--out", tmp_path / "parent", *flags).status == 0
+    folders = [tmp_path / "parent", tmp_path / "new", "--keep", tmp_path / "old", "--out", tmp_path / "child"]
+    result = cli("adapt", *folders, "--json")
+    assert result.status == 0, result.err
+    report = json.loads(result.out)
+    before, after = (report["models"][name]["new"]["false_halts"] for name in ("before", "after"))
+    assert before >= 6 > 2 >= after
+    assert report["drill"]["camera_dark"]["after"] == 1
