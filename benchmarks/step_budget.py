@@ -1,7 +1,7 @@
 """Whether `--steps-between-false-halts N` keeps its word, on long nominal streams.
 
 Each calibration has a log of its own, and all of them watch the same fresh steps. A halt resets the monitor, and the
-stream runs on.
+stream runs on. Further halts within 200 steps of the same episode belong to the same event, and are not counted.
 """
 
 import tempfile
@@ -27,6 +27,7 @@ Rows = Iterator[tuple[Array, Array, Array]]
 """For several agents at once: the observation, the action that led to it, and whether it begins an episode."""
 
 _AGENTS = 100
+_EVENT_STEPS = 200
 _DRIFT_STEPS = 20_000
 
 
@@ -101,14 +102,17 @@ def calibrated(name: str, rows: int, budget: float, seed: int, folder: Path) -> 
 def false_halts(detectors: list[Detector], stream: Rows) -> list[int]:
     states = [np.tile(detector.initial_state(), (_AGENTS, 1)) for detector in detectors]
     rows, halts = np.zeros((len(detectors), _AGENTS), int), [0] * len(detectors)
+    muted = np.zeros_like(rows)
     for seen, action, first in stream:
-        rows[:, first] = 0
+        muted -= 1
+        rows[:, first] = muted[:, first] = 0
         for number, detector in enumerate(detectors):
             steps = detector.model.spaces.pack_rows({"": seen}, action, first=False)
             decided = detector.step(states[number], steps, rows[number])
             halted = decided.fired | decided.invalid
             states[number], rows[number] = decided.states, np.where(halted, 0, rows[number] + 1)
-            halts[number] += int(halted.sum())
+            counted = halted & (muted[number] <= 0)
+            halts[number], muted[number, counted] = halts[number] + int(counted.sum()), _EVENT_STEPS
     return halts
 
 
