@@ -27,9 +27,12 @@ _AVERAGES = (average(8), average(64))
 _SPANS_AN_EPISODE = 3
 # A stream's blocks are not independent, and a short one shows too little of how far a slow average wanders.
 _SPANS_A_STREAM = 200
-# A stream is searched for outliers in stretches of this many blocks.
-_BLOCKS_A_STRETCH = 5
+# A stream is searched for outliers in stretches of about this many rows.
+_STRETCH_ROWS = 1000
 _ABOVE_RARE_EVENTS = 2.0
+# A budget that reaches over this many times beyond the logs will meet states that they never showed. From there on,
+# a plain score's limit also grows as a power of the reach: it doubles for each 300-fold.
+_TRUSTED_REACH, _FAR_GROWTH = 100, 0.12
 
 
 class _Block(NamedTuple):
@@ -46,10 +49,11 @@ class _Outlier(NamedTuple):
 
 
 class FittedRule(NamedTuple):
-    """`outliers` names the episode and the rows of each stretch that was kept from setting the limits."""
+    """By episode and rows: the `faults` that were kept from setting limits, and the `rare` events that raised some."""
 
     thresholds: Thresholds
-    outliers: list[tuple[int, slice]]
+    faults: Sequence[tuple[int, slice]]
+    rare: Sequence[tuple[int, slice]]
 
 
 def fit_rule(
@@ -74,8 +78,7 @@ def fit_rule(
         groups[regimes[block.episode]].append(index)
     peaks = channels.peaks(blocks, set())
     found = [each for own in groups.values() for each in _outlying(channels, blocks, own, peaks)]
-    stretches = [each.blocks for each in found if each.lasts]
-    if bad := {index for stretch in stretches for index in stretch}:
+    if bad := {index for each in found if each.lasts for index in each.blocks}:
         peaks = channels.peaks(blocks, bad)
     least, usual = channels.least_limits, np.median(peaks, axis=0)
     for each in found:
@@ -92,7 +95,9 @@ def fit_rule(
     ]
     level = max(fit.threshold for fit in fits)
     limits = np.max([least, *(fit.values for fit in fits)], axis=0)
-    weights, summed = level / limits, len(channels.sums) * len(channels.summed)
+    summed = len(channels.sums) * len(channels.summed)
+    limits[summed:] *= max(1, 1 / (rate * len(blocks) * _TRUSTED_REACH)) ** _FAR_GROWTH
+    weights = level / limits
     warning_level = threshold((peaks * weights).max(1), max(rate, min(0.5, _WARNING_FACTOR * rate)))
     thresholds = Thresholds(
         references=channels.references([block for index, block in enumerate(blocks) if index not in bad]),
@@ -108,8 +113,15 @@ def fit_rule(
         longest_episode=max(lengths) if budget.false_halt_rate else None,
         growth=(np.max([fit.slopes for fit in fits], axis=0) / limits).tolist() if budget.false_halt_rate else [],
     )
-    ends = ((blocks[stretch[0]], blocks[stretch[-1]]) for stretch in stretches)
-    return FittedRule(thresholds, [(first.episode, slice(first.rows.start, last.rows.stop)) for first, last in ends])
+    faults, rare = (
+        [_joined(blocks, each.blocks) for each in found if each.lasts == lasting] for lasting in (True, False)
+    )
+    return FittedRule(thresholds, faults, rare)
+
+
+def _joined(blocks: Sequence[_Block], stretch: Sequence[int]) -> _Block:
+    first, last = blocks[stretch[0]], blocks[stretch[-1]]
+    return _Block(first.episode, slice(first.rows.start, last.rows.stop))
 
 
 class _Channels:
@@ -120,21 +132,18 @@ class _Channels:
         self.tails = [tail_of_sum(kind) for kind in sums for _ in self.summed]
         self.least_limits = np.array([0.0] * len(self.tails) + [specs[index].floor for index in self.plain])
         self.tails += [tail_of_score(specs[index]) for index in self.plain]
+        of_sums = [math.inf if kind.keep == 1 else kind.span for kind in sums for _ in self.summed]
+        self.spans = np.array(of_sums + [specs[index].span for index in self.plain])
         self._floors = np.array([specs[index].floor for index in self.summed])
 
     def references(self, blocks: Sequence[_Block]) -> list[Reference]:
         values = np.concatenate([self._episodes[episode][rows][:, self.summed] for episode, rows in blocks])
         return fit_references(values, np.concatenate([np.r_[rows] for _, rows in blocks]), self._floors)
 
-    def beyond(self, block: _Block, signals: Signals, highs: Array) -> Array:
-        """For each row, whether a statistic that forgets quickly is above its high."""
+    def along(self, block: _Block, signals: Signals) -> Array:
+        """[rows, statistics]."""
         values = self._episodes[block.episode][block.rows]
-        run = statistic_paths(self.sums, signals(values[:, self.summed], np.r_[block.rows]), values[:, self.plain])
-        quick = np.r_[
-            np.repeat([kind in (ONE_STEP, _AVERAGES[0]) for kind in self.sums], len(self.summed)),
-            [True] * len(self.plain),
-        ]
-        return np.asarray((run > highs)[:, quick.astype(bool)].any(1))
+        return statistic_paths(self.sums, signals(values[:, self.summed], np.r_[block.rows]), values[:, self.plain])
 
     def peaks(self, blocks: Sequence[_Block], left_out: set[int]) -> Array:
         """[blocks, statistics]. Each block's signals come from references that were fitted on other blocks."""
@@ -173,15 +182,17 @@ def _blocks(lengths: Sequence[int], budget: Budget) -> list[_Block]:
 def _outlying(channels: _Channels, blocks: Sequence[_Block], indices: list[int], peaks: Array) -> Iterator[_Outlier]:
     """Runs of blocks, each within one episode, that are far from the others."""
     stretches: list[list[int]] = []
+    stretch_rows = min(_STRETCH_ROWS, sum(blocks[index].rows.stop - blocks[index].rows.start for index in indices) / 10)
     for index in indices:
-        if not blocks[index].rows.start or len(stretches[-1]) == _BLOCKS_A_STRETCH:
+        if (
+            not blocks[index].rows.start
+            or blocks[index].rows.start - blocks[stretches[-1][0]].rows.start >= stretch_rows
+        ):
             stretches.append([])
         stretches[-1].append(index)
     numbers, rest = outliers(channels.tails, np.array([peaks[stretch].max(0) for stretch in stretches]))
-    odd = {index for number in numbers for index in stretches[number]}
-    signals = Signals(channels.references([blocks[index] for index in indices if index not in odd])) if odd else None
-    for stretch in (stretches[number] for number in numbers):
-        first, last = blocks[stretch[0]], blocks[stretch[-1]]
-        assert signals is not None
-        beyond = channels.beyond(_Block(first.episode, slice(first.rows.start, last.rows.stop)), signals, rest)
-        yield _Outlier(stretch, lasts(beyond), rest)
+    if odd := {index for number in numbers for index in stretches[number]}:
+        signals = Signals(channels.references([blocks[index] for index in indices if index not in odd]))
+        for number in numbers:
+            statistics = channels.along(_joined(blocks, stretches[number]), signals)
+            yield _Outlier(stretches[number], lasts(statistics, rest, channels.spans), rest)

@@ -12,7 +12,9 @@ _FEWEST_EPISODES = 7
 # Nominal tails are heavy too, so the margin is wide.
 _MARGIN = 3.0
 _SLACKS = 3.0
-_LASTING_SHARE, _END_SHARE = 0.2, 0.03
+# An average stays high for a few of its spans after a brief event.
+_FEWEST_ROWS, _FEWEST_SPANS = 20, 4
+_MOST_OF_THE_END, _MUCH_OF_THE_EPISODE = 0.8, 0.4
 
 
 def outliers(tails: Sequence[Tail], peaks: Array) -> tuple[list[int], Array]:
@@ -30,9 +32,12 @@ def outliers(tails: Sequence[Tail], peaks: Array) -> tuple[list[int], Array]:
     return [], rest[0]
 
 
-def lasts(beyond: Array) -> bool:
-    """Whether an outlier was a fault, given the rows in which it lay beyond all other episodes.
+def lasts(statistics: Array, rest: Array, spans: Array) -> bool:
+    """Whether an outlier was a fault, from its `statistics`, [rows, statistics], and the highest peaks of the `rest`.
 
-    A fault goes on, or ends the episode. What passes quickly, like a rare contact or a limit stop, is nominal.
+    A fault goes on to the episode's end, or for much of it. What passes, like a contact or a limit stop, is nominal.
     """
-    return bool(beyond.mean() > _LASTING_SHARE or beyond[-max(1, round(_END_SHARE * len(beyond))) :].any())
+    beyond = statistics > _MARGIN * rest
+    needed = np.maximum(_FEWEST_ROWS, _FEWEST_SPANS * spans)
+    at_the_end = (beyond * (np.arange(len(beyond))[::-1, None] < needed)).sum(0) >= _MOST_OF_THE_END * needed
+    return bool((at_the_end | (beyond.sum(0) >= np.maximum(needed, _MUCH_OF_THE_EPISODE * len(beyond)))).any())

@@ -24,5 +24,7 @@ class ScoreSpec:
     """Values up to this never halt."""
     may_halt: bool = True
     summed: bool = False
+    span: float = 1.0
+    """The steps that it averages over, and so stays high for after a brief event."""
     leniency: float = 1.0
     """Above 1, its limit lies that many times further beyond its nominal peaks, and it uses less of the budget."""

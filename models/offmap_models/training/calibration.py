@@ -109,18 +109,19 @@ def calibrate_with_folds(
         return scores if shortfall(list(map(len, kept)), budget) else kept
 
     clear = ends = early_ends(episodes)
-    thresholds, outliers = fit_rule(kept := without_run_ups(ends), budget, specs, numbers)
+    thresholds, faults, rare = fit_rule(kept := without_run_ups(ends), budget, specs, numbers)
     if ends:
-        nominal = (each for index, each in enumerate(kept) if index not in dict(outliers))
+        nominal = (each for index, each in enumerate(kept) if index not in dict([*faults, *rare]))
         usual = max(path.max() for path in thresholds.statistics(nominal))
         clear = failed(ends, [path.max() for path in thresholds.statistics(scores[index] for index in ends)], usual)
         if clear != ends:
-            thresholds, outliers = fit_rule(without_run_ups(clear), budget, specs, numbers)
+            thresholds, faults, rare = fit_rule(without_run_ups(clear), budget, specs, numbers)
     _name("end in a failure, whose run-up sets no limit", [episodes[index].name for index in clear])
-    _name(
-        "seem to hold a fault, and set no limit",
-        [_stretch(episodes[index], rows, scores[index]) for index, rows in outliers],
-    )
+    for what, found in {
+        "seem to hold a fault, and set no limit": faults,
+        "stand out briefly, and raise a few limits (leave them out if they were not nominal)": rare,
+    }.items():
+        _name(what, [_stretch(episodes[index], rows, scores[index]) for index, rows in found])
     size = piece_rows(fitted.runs[0].steps.itemsize)
     pieces = (run.steps[start : start + size] for run in fitted.runs for start in range(0, len(run.steps), size))
     palettes = learn_palettes(model.spaces, pieces, sum(lengths)) if "image" in fitted.fits else {}

@@ -299,7 +299,7 @@ def test_episodes_with_a_lasting_fault_are_named_and_set_no_limit():
     clean = limits(fit_rule(episodes, Budget(0.05), PLAIN))
     episodes[[3, 11, 30], 60:] += 50
     rule = fit_rule(episodes, Budget(0.05), PLAIN)
-    assert rule.outliers == [(n, slice(0, 100)) for n in (3, 11, 30)]
+    assert rule.faults == [(n, slice(0, 100)) for n in (3, 11, 30)]
     np.testing.assert_allclose(limits(rule), clean, rtol=0.1)
 
 
@@ -308,7 +308,7 @@ def test_a_rare_event_that_passes_stays_nominal_and_raises_only_its_own_limit():
     clean = limits(fit_rule(episodes, Budget(0.05), PLAIN))
     episodes[[3, 11], 60:63, 0] += 50
     rule = fit_rule(episodes, Budget(0.05), PLAIN)
-    assert rule.outliers == [] and limits(rule)[0] > episodes.max()
+    assert rule.faults == [] and [n for n, _ in rule.rare] == [3, 11] and limits(rule)[0] > episodes.max()
     np.testing.assert_allclose(limits(rule)[1:], clean[1:], rtol=0.1)
 
 
@@ -325,3 +325,12 @@ def test_a_pause_is_nominal():
     episodes = np.exp(np.random.default_rng(19).normal(size=(160, 300, 3)))
     episodes[140:, 100:250] = 0
     assert not fired(fit_thresholds(episodes[:140], Budget(0.01)), episodes[140:])[:, 100:250].any()
+
+
+@pytest.mark.parametrize(("rows", "faults"), [(slice(185, 188), 0), (slice(30, 200), 1)])
+def test_a_slow_average_that_lingers_after_a_brief_event_is_no_fault(rows, faults):
+    errors = np.random.default_rng(20).random((15, 200, 3))
+    errors[4, rows] += 1000
+    specs = [ScoreSpec(name, span=24) for name in CHANNELS]
+    rule = fit_rule(lfilter([0.04], [1, -0.96], errors, axis=1), Budget(None, 1e8), specs)
+    assert (len(rule.faults), len(rule.rare)) == (faults, 1 - faults)

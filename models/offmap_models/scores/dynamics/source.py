@@ -91,7 +91,10 @@ class DynamicsScores:
         self._rates, self._signed = 1 / np.array(list(_SPANS.values()))[groups], np.isin(names[groups], _SIGNED)
         self._spaces, self._never_rests, self._of_stuck = spaces, fit["never_rests"], names[groups] == "stuck"
         self._hypotheses = Hypotheses(spaces, *np.bincount(groups)[:3])
-        self.specs = tuple(ScoreSpec(f"dynamics.{name}", side="prior", statistic=str(name)) for name in names[present])
+        self.specs = tuple(
+            ScoreSpec(f"dynamics.{name}", side="prior", statistic=str(name), span=_SPANS[name])
+            for name in names[present]
+        )
         self.state_size = len(self._means) * (len(groups) + self._hypotheses.memory_size)
 
     def _advance(self, state: Array, rows: Array, evidence: Evidence) -> tuple[Array, Array, Array]:

@@ -65,8 +65,16 @@ class JointScores:
         # Steps and spikes in a sensor that follows no command average out in the slow statistics.
         leniency = {name: np.where(self._follows | (name not in _SLOW), erratic, 1) for name in STATISTICS}
         self._used = np.array([self._follows | (name not in _NEED_A_COMMAND) for name in STATISTICS])
+        spans = dict(zip(STATISTICS[1:], (1 / self._gains.ravel()).tolist(), strict=False))
         self.specs = tuple(
-            ScoreSpec(f"joints.{name}.{statistic}", key, name, statistic=statistic, leniency=float(lenient))
+            ScoreSpec(
+                f"joints.{name}.{statistic}",
+                key,
+                name,
+                statistic=statistic,
+                span=spans.get(statistic, 1),
+                leniency=float(lenient),
+            )
             for statistic in STATISTICS
             for key, name, lenient in zip(self._keys, self._names, leniency[statistic], strict=True)
         )
