@@ -58,7 +58,7 @@ def long_stream(folder: Path, rows: int) -> None:
 
 
 def table(suffix: str, folder: Path, rows: int) -> None:
-    columns = "range // 200 AS episode, random() AS x, random() AS y, random() AS z, range % 3 AS action"
+    columns = "range // 200 AS episode, random() AS x_0, random() AS x_1, random() AS x_2, range % 3 AS action"
     duckdb.execute(f"COPY (SELECT {columns} FROM range({rows})) TO '{folder}/log.{suffix}'")
 
 

@@ -14,7 +14,7 @@ import offmap
 from offmap_models import LocalMonitor
 
 _HALTS = 15
-_CALM_STEPS = 5
+_CALM_STEPS = 30
 
 
 def _episodes(logs: str) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -16,9 +16,13 @@ from statistics import median
 from tempfile import TemporaryDirectory
 
 import click
+import gymnasium as gym
 
 from benchmarks.speed import load, services, subjects
+from offmap import Recorded
+from offmap_models.drills.playing import play
 from offmap_models.lab.benchmark.report import table
+from offmap_models.lab.catalog import make_policy
 
 Figures = dict[str, float]
 _ENVS = 64
@@ -30,6 +34,7 @@ class Release:
     python: tuple[str, ...]
     folder: Path
     """Holds this release's models, and is beside the logs."""
+    training: tuple[str, ...] = ()
 
     def run(self, *arguments: object) -> str:
         result = subprocess.run([*self.python, *map(str, arguments)], capture_output=True, text=True)
@@ -40,30 +45,32 @@ class Release:
     def probe(self, *arguments: object) -> Figures:
         return json.loads(self.run(Path(__file__).with_name("probe.py"), *arguments))
 
-    def recorded(self, env: str, episodes: int) -> Path:
-        logs = self.folder.parent / env
-        if not logs.exists():
-            self.run("-m", "offmap", "record", env, "--episodes", episodes, "--seed", 0, "--out", logs)
-        return logs
-
     def trained(self, logs: Path) -> Path:
-        """Briefly, since a step's time does not depend on the weights."""
         model = self.folder / logs.name
         if not model.exists():
             budget = ["--steps-between-false-halts", "1e7"]
-            self.run("-m", "offmap", "train", logs, "--updates", 50, *budget, "--out", model)
+            self.run("-m", "offmap", "train", logs, *self.training, *budget, "--out", model)
             click.echo(f"{model}: family {json.loads((model / 'model.json').read_text())['family']}", err=True)
         return model
 
 
+def _recorded(logs: Path, env_id: str, episodes: int, **arguments: bool) -> Path:
+    if not logs.exists():
+        with Recorded(gym.make(env_id, **arguments), logs) as env:
+            policy = make_policy("random", env, 0)
+            for seed in range(episodes):
+                list(play(env, policy, seed))
+    return logs
+
+
 def local(release: Release, walker: Path | None, seconds: float) -> Figures:
-    logs = walker or release.recorded("Walker2d-v4", 600)
+    logs = walker or _recorded(release.folder.parent / "walker", "Walker2d-v4", 20, terminate_when_unhealthy=False)
     model = release.trained(logs)
     return release.probe("local_step", model, logs, seconds) | release.probe("local_halt", model, logs)
 
 
 def vector(release: Release, walker: Path | None, seconds: float) -> Figures:
-    model = release.trained(release.recorded("Pendulum-v1", 80))
+    model = release.trained(_recorded(release.folder.parent / "pendulum", "Pendulum-v1", 80))
     with services.running("offmap", model, release.folder, release.python) as service:
         return release.probe("vector", f"http://{load.HOST}:{service.port}", "Pendulum-v1", _ENVS, seconds)
 
@@ -106,17 +113,18 @@ def main(
     with TemporaryDirectory() as scratch:
         work = work or Path(scratch)
         os.environ["XDG_STATE_HOME"] = scratch
-        # -I keeps this checkout off the old release's path. The old one goes first, so that both can read the logs.
-        releases = Release((old_python, "-I"), work / "old"), Release((sys.executable,), work / "new")
+        # -I keeps this checkout off the old release's path. Its network trains briefly, which changes no timing.
+        old = Release((old_python, "-I"), work / "old", ("--updates", "50"))
+        releases = old, Release((sys.executable,), work / "new")
         for release in releases:
             release.folder.mkdir(parents=True, exist_ok=True)
         lines = []
         for case in cases or CASES:
             turns = [[CASES[case](release, walker, seconds) for release in releases] for _ in range(rounds)]
             for name in turns[0][0]:
-                old, new = (median(figures[name] for figures in side) for side in zip(*turns, strict=True))
-                slower, quicker = (new, old) if name.endswith("_us") else (old, new)
-                lines.append([name, f"{old:,.0f}", f"{new:,.0f}", f"{quicker / slower:.2f}x" if slower else "-"])
+                then, now = (median(figures[name] for figures in side) for side in zip(*turns, strict=True))
+                slower, quicker = (now, then) if name.endswith("_us") else (then, now)
+                lines.append([name, f"{then:,.0f}", f"{now:,.0f}", f"{quicker / slower:.2f}x" if slower else "-"])
     click.echo(table(["Figure", "Old", "New", "Gain"], lines))
 
 
