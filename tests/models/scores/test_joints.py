@@ -138,3 +138,11 @@ def test_servo_ticks_are_no_classes(first, dtype):
 def test_names_that_two_keys_share_stay_apart():
     keys = {name: Key("vector", (2,), names=("hip", "knee")) for name in ("position", "velocity")}
     assert feature_names(Spaces(keys, Actions("continuous", (0,), (1,))))[1:3] == ["position.knee", "velocity.hip"]
+
+
+@pytest.mark.parametrize("onset", [0, 1, 6])
+def test_a_wild_reading_halts_before_the_averages_have_settled(servos, onset):
+    readings, commands = demonstration(101)
+    readings[onset:, ELBOW] += 1000
+    result = halt(servos, readings, commands)
+    assert (result.halt_step, result.finding.feature) == (max(onset, 1), "elbow")

@@ -28,6 +28,8 @@ _TRAVEL_UNITS, _TRAVEL_SPAN = 20, 90
 _ANSWER = 0.15
 _QUIET = 1.5
 _FADING = 4
+# While the averages settle, errors count for this little: only a reading that is many spreads off can halt.
+_GROSS = 0.002
 # A feature whose worst one-step errors exceed this share of its spread, such as a finger in contact, has outliers that
 # few episodes cannot show. It gets a wider margin, so that they do not set every other feature's limit.
 _ERRATIC, _MOST_LENIENCY = 0.04, 3
@@ -132,6 +134,7 @@ class JointScores:
         scores *= self._used * np.minimum(rows / (_FADING * self._settling), 1, dtype=np.float32)[:, None, None]
         if (settling := rows < self._settling).any():
             scores[settling], memory[settling, :_FOLLOWED], memory[settling, _AGES] = 0, 0, 0
+            scores[settling, 0] = _GROSS * np.abs(errors[settling]).max(1) * (rows[settling, None] > 0)
         following = np.concatenate([history, memory.reshape(len(rows), -1)], 1)
         return _Stepped(following, scores, memory, inputs, expected, errors)
 
