@@ -24,6 +24,7 @@ _LEAST_DEVIATION = 0.3
 # A robot at rest repeats one small error, which is no new evidence. Below this activity a step counts for less.
 _RESTING = 0.2
 _CLEARLY_STUCK = 4.0
+_MISFIT_KEEP = 0.995
 # Of nominal steps. A reading that repeats more often, at a limit or by rounding, is never called stuck.
 _RARELY = 0.002
 
@@ -79,7 +80,7 @@ def _fit_regime(evidence: Sequence[Evidence], regime: int) -> Fit:
 
 
 class DynamicsScores:
-    """The state holds, for each regime, the averages and then the `Hypotheses`' memory.
+    """The state holds, for each regime, the averages, the `Hypotheses`' memory and a slow sum of its misfit.
 
     The scores are those of the regime whose largest score is lowest: a step is strange only if it is so in all.
     """
@@ -95,15 +96,17 @@ class DynamicsScores:
             ScoreSpec(f"dynamics.{name}", side="prior", statistic=str(name), span=_SPANS[name])
             for name in names[present]
         )
-        self.state_size = len(self._means) * (len(groups) + self._hypotheses.memory_size)
+        self.state_size = len(self._means) * (len(groups) + self._hypotheses.memory_size + 1)
 
     def _advance(self, state: Array, rows: Array, evidence: Evidence) -> tuple[Array, Array, Array]:
-        """The next averages, the hypotheses' next memory, and the scores, each [batch, regimes, ...]."""
+        """The next averages, the next memory with the misfit last, and the scores, each [batch, regimes, ...]."""
         averages, memory = np.split(state.reshape(len(state), len(self._means), -1), [len(self._rates)], axis=2)
         terms = (_terms(evidence, self._usual_signals, self._never_rests) - self._means) * (rows > 0)[:, None, None]
         averages = averages + self._rates * (terms - averages)
         standard = np.where(self._signed, np.abs(averages), np.maximum(averages, 0)) / self._scales
-        return averages, self._hypotheses.advance(memory, evidence), np.maximum.reduceat(standard, self._starts, 2)
+        misfit = _MISFIT_KEEP * memory[..., -1:] + (evidence.misfit() * (rows > 0)[:, None])[..., None]
+        memory = np.concatenate([self._hypotheses.advance(memory[..., :-1], evidence), misfit], 2)
+        return averages, memory, np.maximum.reduceat(standard, self._starts, 2)
 
     def step(self, state: Array, steps: Steps, rows: Array, prediction: Outputs) -> tuple[Array, Array]:
         averages, memory, scores = self._advance(state, rows, Evidence.of(prediction))
@@ -112,11 +115,12 @@ class DynamicsScores:
 
     def diagnose(self, state: Array, steps: Steps, rows: Array, prediction: Outputs) -> Finding | None:
         evidence, row, observed = Evidence.of(prediction), int(rows[0]), prediction["observed"][0]
-        averages, memory, scores = (each[0] for each in self._advance(state, rows, evidence))
-        regime = scores.max(1).argmin()
+        averages, memory, _ = (each[0] for each in self._advance(state, rows, evidence))
+        # Under a fault the wrong regime may have the lower scores, but not the better fit over the last seconds.
+        regime = memory[:, -1].argmin()
         stuck = (averages / self._scales)[regime, self._of_stuck] * evidence.repeats[0, 0]
         if stuck.max() < _CLEARLY_STUCK:
-            return self._hypotheses.best(memory[regime], row, observed)
+            return self._hypotheses.best(memory[regime, :-1], row, observed)
         feature = int(stuck.argmax())
         return Finding(
             kind="repeats",
