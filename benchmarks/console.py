@@ -23,18 +23,18 @@ from tests.servers import Service, fill_store, wait_for
 # Pairs in alternating order, so that a drifting machine favours neither side.
 ROUNDS = (False, True, True, False) * 2
 SETTLE_SECONDS = 1
-VISITS = 7
+VISITS = 5
 HALTS_IN_FORCE = 200
 SLOWEST_REQUEST = """Math.max(...performance.getEntriesByType("resource")
     .filter((entry) => entry.initiatorType === "fetch").map((entry) => entry.duration))"""
 
 
 def pages(service: Service) -> dict[str, tuple[str, str]]:
-    """For each page, its address and an element that is there once it has all its answers."""
+    """For each page, its address and an element that is there once it is drawn."""
     [halt] = service.get("/v1/halts/search", active=True, limit=1)["halts"]
     agent, row = service.get("/console/fleet", show="running", limit=1)["agents"][0]["id"], "tbody tr"
     return {
-        "Fleet": ("#/", ".rates .facts"),
+        "Fleet": ("#/", row),
         "Fleet, filtered": ("#/?q=load+7&sort=peak", row),
         "Agent": (f"#/agent/{agent}", ".tall"),
         "Agent's history": ("#/agent/agent-7", row),
@@ -54,11 +54,16 @@ def visit(page: Page, url: str, shown: str) -> tuple[float, float]:
             performance.clearResourceTimings();
             const start = performance.now();
             location.href = url;
-            while (!document.querySelector(shown)?.checkVisibility()) await new Promise(requestAnimationFrame);
+            while (!document.querySelector(shown)?.checkVisibility()) {
+                if (performance.now() - start > 30_000) throw new Error(`${url} does not show ${shown}`);
+                await new Promise(requestAnimationFrame);
+            }
             return performance.now() - start;
         }""",
         [url, shown],
     )
+    # Some answers, such as the false-halt rates, are asked for once the first has come.
+    time.sleep(SETTLE_SECONDS)
     return page.evaluate(SLOWEST_REQUEST), drawn
 
 

@@ -54,11 +54,11 @@ def connect(service):
         yield connected
 
 
-def tab_to(page, name):
+def tab_to(page, name, key="Tab"):
     """Presses Tab until the control whose label or text has `name` is focused."""
     label = "(e => e === document.body ? '' : e.ariaLabel ?? e.textContent)(document.activeElement)"
     for _ in range(60):
-        page.keyboard.press("Tab")
+        page.keyboard.press(key)
         if name in page.evaluate(label):
             return
     raise AssertionError(f"the keyboard does not reach {name!r}")
@@ -98,7 +98,7 @@ def test_a_broken_door_is_seen_explained_and_cleared_by_keyboard_alone(page, ser
         page.keyboard.press("Home")
         assert (pixels(page, "img.seen") == seen[0]).all()
 
-        tab_to(page, "Clear this halt")
+        tab_to(page, "Clear this halt", "Shift+Tab")
         page.keyboard.press("Enter")
         expect(page.get_by_role("dialog")).to_contain_text("This permits arm-3 to restart")
         for text in ("ana", "door mended"):
@@ -132,10 +132,6 @@ def test_only_the_picked_halts_are_cleared_and_the_rest_stay_in_view(page, servi
         connect(agent, episode(2, broken_at=2), labels={"site": agent[:5]})
     page.goto(service.url)
     page.locator(".incident").click()
-    with page.expect_download() as download:
-        press(page, "Download evidence")
-    with np.load(download.value.path()) as evidence:
-        assert len(evidence["action"]) == 3
     page.get_by_label("Pick all 3").check()
     page.get_by_role("searchbox").fill("site=north")
     press(page, "Clear 2 picked")
@@ -146,6 +142,15 @@ def test_only_the_picked_halts_are_cleared_and_the_rest_stay_in_view(page, servi
     assert {halt["agent"] for halt in service.halts(active=True)} == {"north-3", "south-1"}
     page.get_by_role("searchbox").fill("")
     expect(page.locator(".halts td.name a")).to_have_text(["south-1", "north-3"])
+
+
+def test_the_evidence_is_downloaded(page, service, connect):
+    _, verdicts = connect("saved", episode(2, broken_at=2))
+    page.goto(f"{service.url}/#/halt/{verdicts[-1].halt_id}")
+    with page.expect_download() as download:
+        press(page, "Download evidence")
+    with np.load(download.value.path()) as evidence:
+        assert len(evidence["action"]) == 3
 
 
 def test_clearing_says_what_still_holds_the_agent_and_the_title_counts_agents(page, service, connect):
@@ -259,7 +264,7 @@ def test_markup_stays_text_and_nothing_is_cut_on_the_narrowest_phone(page, servi
         page.locator(link).first.click()
         expect(page.locator(shown).first).to_be_visible()
     assert cut_or_overflowing(page) == []
-    with pytest.raises(Exception, match="Trusted"):
+    with pytest.raises(Exception, match=r"TrustedHTML|blocked by CSP"):
         page.context.new_page().goto(service.url).frame.evaluate("document.body.innerHTML = '<i>'")
 
 

@@ -57,10 +57,10 @@ def test_the_report_is_one_file_that_shows_each_episode(page, cli, toy, tmp_path
     expect(heading(page)).to_contain_text("state[1]")
     page.get_by_role("slider").press("ArrowRight")
     expect(page.locator(".slider")).to_contain_text("Step 81 step after the halt")
-    page.go_back()
+    page.get_by_role("link", name="← Episodes").click()
     page.get_by_role("link", name="one-row.npz").click()
     expect(page.locator(".slider")).to_contain_text("Step 0the halt")
-    page.go_back()
+    page.get_by_role("link", name="← Episodes").click()
     page.get_by_role("link", name="calm.npz").click()
     expect(page.locator("plot-area canvas")).to_have_count(2)
     assert page.locator("body img").count() == 0 and {url.partition(":")[0] for url in requested[1:]} <= {"data"}

@@ -72,7 +72,10 @@ export function chart({ title, hint, lines, unit = "step", range, format, halt, 
       drawAxes: [(plot) => (upright(plot, plot.data[0][marked], "muted", 1), upright(plot, halt, "danger", 1.5))],
     },
   };
-  area.addEventListener("click", () => area.plot.cursor.idx != null && onpick?.(area.plot.cursor.idx));
+  // Not by the cursor, which a tap need not move.
+  area.addEventListener("click", ({ target, offsetX }) => {
+    if (target === area.plot.over) onpick?.(area.plot.posToIdx(offsetX));
+  });
 
   const legend = lines.map((line, index) =>
     h(`span.key.${line.tone}${line.dashed ? ".dashed" : ""}`, line.label, readouts[index]),

@@ -67,8 +67,9 @@ function history({ cleared_by, cleared_time, cleared_reason, outcome, correction
 
 function otherHalts({ agent, active, held_by, held_by_count }) {
   const lead = agent === FLEET ? "Other halts in force:" : `${agent} is ${active ? "also" : "still"} held by:`;
-  const item = (other) =>
-    h("li", h("a", { href: address("halt", other.id) }, `${whom(other.agent)}: ${explanation(other)[0]}`));
+  // These come without their finding, which their reason words.
+  const what = (other) => (other.cause === "novelty" ? other.reason : explanation(other)[0]);
+  const item = (other) => h("li", h("a", { href: address("halt", other.id) }, `${whom(other.agent)}: ${what(other)}`));
   const rest = held_by_count - held_by.length;
   return h(".notice.warning.held", h("b", lead), h("ul", held_by.map(item), rest > 0 && h("li", `and ${rest} more`)));
 }
