@@ -12,6 +12,7 @@ expect.set_options(timeout=30_000)
 def launch(playwright):
     if os.environ.get("BROWSER") == "firefox":
         # This channel drives an unpatched Firefox. Debian's needs playwright 1.58: 1.66 sends a command that it lacks.
+        # It cannot tap, and does not report a download.
         return playwright.firefox.launch(channel="moz-firefox", executable_path=shutil.which("firefox"))
     return playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
 
