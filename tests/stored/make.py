@@ -21,6 +21,7 @@ from offmap_models.monitoring.detector import Detector
 from offmap_models.monitoring.replay import replay, replay_with
 from offmap_models.training.calibration import calibrate
 from offmap_models.worlds.families import PRESETS
+from tests import cameras
 from tests.frameworks.runs import write_run
 from tests.models.worlds.test_families import tiny
 from tests.servers import Redis, Service, wait_for
@@ -105,7 +106,29 @@ def _families(folder, scratch):
     run = write_run("jax_discrete_key", scratch / "run")
     command.main(["import", str(run.folder), "--out", f"{folder}/dreamer/model", *run.flags], standalone_mode=False)
     shutil.copy(run.folder / "episode.npz", folder / "dreamer")
+    _robot_families(folder, scratch)
     return {each.name: family_scores(each) for each in folder.iterdir()}
+
+
+def _robot_families(folder, scratch):
+    """With their calibrations, since those hold most of what these models know."""
+    cameras.save_encoder(scratch / "encoder")
+    for seed in range(9):
+        frames, joints, commands = cameras.play(seed, 90 if seed else 16)
+        with offmap.Recorder(scratch / ("robot" if seed else "tried"), rate=cameras.RATE) as recorder:
+            recorder.reset({"joints": joints[0], "top": frames[0]}, time=0)
+            for row in range(1, len(frames)):
+                observation = {"joints": joints[row], "top": frames[row]}
+                recorder.step(0.9 * commands[row], observation, time=row / cameras.RATE)
+    vectors = ["--keys", "joints", "--arch"]
+    for name, flags in {
+        "none": [*vectors, "none"],
+        "dynamics": [*vectors, "dynamics", "--updates", 50, "--half"],
+        "pretrained_features": ["--encoder", scratch / "encoder"],
+    }.items():
+        arguments = ["train", scratch / "robot", "--out", folder / name / "model", *flags]
+        command.main(list(map(str, arguments)), standalone_mode=False)
+        shutil.copy(next((scratch / "tried").glob("*.npz")), folder / name / "episode.npz")
 
 
 if __name__ == "__main__":
