@@ -42,6 +42,7 @@ def hold_out(episodes: Sequence[Episode], budget: Budget | None, seed: int = 0) 
     needed = episodes_needed(rate) if rate else math.ceil(1.2 * FEWEST_STREAM_ROWS * len(episodes) / rows)
     # Training gives way further to a budget that was asked for.
     count = min(max(len(episodes) // 4, needed), int((0.9 if budget else 0.5) * len(episodes)))
+    count = count if budget or count >= FEWEST_EPISODES else 0
     held = set(np.random.default_rng(seed).permutation(len(episodes))[:count].tolist())
     return (
         [episode for index, episode in enumerate(episodes) if index not in held],

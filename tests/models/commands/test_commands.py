@@ -191,7 +191,7 @@ def test_replay_says_why_and_halts_at_a_nan(cli, toy, tmp_path):
     assert (invalid["halt_step"], invalid["cause"], invalid["kl"][1]) == (1, "invalid", None)
     assert "3 of 3 episodes halted" in cli("replay", toy.model, tmp_path).out
     assert "0 of 130 episodes halted" in cli("replay", toy.model, toy.episodes).out
-    training = cli("train", tmp_path / "nan.npz", "--out", tmp_path / "m")
+    training = cli("train", tmp_path / "nan.npz", "--arch", "small", "--out", tmp_path / "m")
     assert training.status == 2
     assert 'nan.npz: in row 1, "state" holds NaN' in training.err
 

@@ -91,9 +91,10 @@ def _header_line(
         require_few_columns(len(columns))
         # DuckDB makes up names for empty cells, and numbers the repeated ones.
         names = [name for name in _names([each["name"] for each in columns]) if not re.fullmatch(r"column\d+|", name)]
-        if len(names) > 1 and is_header(names):
-            return skip, delimiter, len(columns)
         texts = sum(not is_number(name.partition("_")[0]) for name in names)
+        # Below a line of names, one that is mostly numbers is data, even if a cell looks like an action's name.
+        if len(names) > 1 and is_header(names) and (texts >= most or 2 * texts > len(names)):
+            return skip, delimiter, len(columns)
         if texts > most:
             fullest, most = (skip, delimiter, len(columns)), texts
         elif len(names) > max(_WIDE, 2 * texts):
