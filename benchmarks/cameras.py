@@ -14,10 +14,11 @@ import numpy as np
 
 from offmap.spaces import Spaces, Steps
 from offmap_models.detection.budget import Budget
-from offmap_models.drills import camera_faults, joint_faults
+from offmap_models.drills.faults import cameras as camera_faults
+from offmap_models.drills.faults import joints as joint_faults
+from offmap_models.drills.faults.staging import Stage
 from offmap_models.drills.log_drill import HeldOut, drill, run_trials
 from offmap_models.drills.log_report import fault_facts
-from offmap_models.drills.staging import Stage
 from offmap_models.logs.episode import Episode
 from offmap_models.logs.formats import find_episodes
 from offmap_models.monitoring.detector import Detector

@@ -17,7 +17,7 @@ from minigrid.minigrid_env import MiniGridEnv
 
 from offmap.protocol.finding import Finding
 from offmap.spaces import Array, Steps
-from offmap_models.drills.env_faults import Fault, Noise, Occlusion, Stuck
+from offmap_models.drills.faults.environments import Fault, Noise, Occlusion, Stuck
 from offmap_models.drills.playing import play
 from offmap_models.drills.trials import Trial, first_halts, trial
 from offmap_models.lab import doorkey

@@ -21,7 +21,7 @@ from safetensors.numpy import load_file
 from offmap.cli import offmap
 from offmap.envs.recorder import Recorded
 from offmap.spaces import Array
-from offmap_models.drills.env_faults import Delay, OwnFault
+from offmap_models.drills.faults.environments import Delay, OwnFault
 from offmap_models.drills.playing import Env, play
 from offmap_models.loading.open_model import open_model
 from offmap_models.logs.episode import Episode

@@ -9,8 +9,8 @@ import numpy as np
 from scipy.stats import binomtest, fisher_exact
 
 from offmap_models.common.progress import tracked
+from offmap_models.drills.faults.staging import Stage, known_faults
 from offmap_models.drills.log_drill import HeldOut, run_trials, stage_faults
-from offmap_models.drills.staging import Stage, known_faults
 from offmap_models.monitoring.detector import Detector
 
 _TRIALS, _TRIALS_WITH_CAMERAS = 100, 30

@@ -56,8 +56,9 @@ def _staged(
 ) -> Iterator[str]:
     import numpy as np
 
-    from offmap_models.drills import camera_faults, joint_faults
-    from offmap_models.drills.staging import Stage
+    from offmap_models.drills.faults import cameras as camera_faults
+    from offmap_models.drills.faults import joints as joint_faults
+    from offmap_models.drills.faults.staging import Stage
     from offmap_models.lab.field import staged
     from offmap_models.scores.features import feature_names, vector_keys
     from offmap_models.training.spaces import infer_spaces

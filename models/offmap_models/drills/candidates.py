@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from offmap_models.detection.budget import Budget, default_budget, shortfall
-from offmap_models.drills import command_faults
+from offmap_models.drills.faults import commands as command_faults
 from offmap_models.drills.held_out import drill_all, of_folds
 from offmap_models.drills.log_drill import Drill
 from offmap_models.logs.episode import Episode

@@ -16,7 +16,7 @@ from offmap.spaces import Array
 from offmap_models.common.progress import tracked
 from offmap_models.common.user_code import resolve
 from offmap_models.drills.catches import Catches, FalseHalts, catches, false_halts, false_halts_allowed
-from offmap_models.drills.env_faults import FAULTS, GRADED_FAULTS, Fault, OwnFault, measure_spreads
+from offmap_models.drills.faults.environments import FAULTS, GRADED_FAULTS, Fault, OwnFault, measure_spreads
 from offmap_models.drills.playing import Env, Policy, play
 from offmap_models.drills.trials import Trial, firings, first_halt, trial
 from offmap_models.monitoring.detector import Detector

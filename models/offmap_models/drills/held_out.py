@@ -9,8 +9,8 @@ from offmap.errors import InputError
 from offmap.spaces import Steps
 from offmap_models.checks.sampling import sample
 from offmap_models.detection.budget import FEWEST_EPISODES
+from offmap_models.drills.faults.staging import Stage, known_faults
 from offmap_models.drills.log_drill import Drill, HeldOut, drill, smallest_offsets
-from offmap_models.drills.staging import Stage, known_faults
 from offmap_models.engines.selection import open_engine
 from offmap_models.logs.episode import Episode
 from offmap_models.monitoring.detector import Detector

@@ -11,8 +11,8 @@ import numpy as np
 from offmap.protocol.finding import Finding
 from offmap.spaces import Array, Steps
 from offmap_models.common.progress import tracked
-from offmap_models.drills.joint_faults import offset
-from offmap_models.drills.staging import Fault, Stage, Staged
+from offmap_models.drills.faults.joints import offset
+from offmap_models.drills.faults.staging import Fault, Stage, Staged
 from offmap_models.monitoring.detector import Detector
 from offmap_models.monitoring.episode_batches import EpisodeCursor, run_batched
 from offmap_models.scores.features import feature_names

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from offmap_models.drills.faults.staging import ASSUMED_RATE, CATCH_SECONDS
 from offmap_models.drills.log_drill import Drill, Trial
-from offmap_models.drills.staging import ASSUMED_RATE, CATCH_SECONDS
 
 
 def drill_facts(result: Drill) -> dict[str, Any]:

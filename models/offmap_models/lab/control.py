@@ -16,7 +16,7 @@ import gymnasium as gym
 import numpy as np
 
 from offmap.spaces import Array
-from offmap_models.drills.env_faults import Noise
+from offmap_models.drills.faults.environments import Noise
 
 if sys.platform == "linux":
     os.environ.setdefault("MUJOCO_GL", "egl")

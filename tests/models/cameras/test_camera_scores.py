@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from offmap.spaces import Key
-from offmap_models.drills import camera_faults
+from offmap_models.drills.faults import cameras as camera_faults
 from offmap_models.scores.cameras import health, lag
 from offmap_models.scores.source import Run
 from tests.cameras import CAMERA, RATE, SPACES, play

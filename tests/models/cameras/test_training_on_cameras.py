@@ -1,6 +1,6 @@
 import numpy as np
 
-from offmap_models.drills import camera_faults
+from offmap_models.drills.faults import cameras as camera_faults
 from offmap_models.loading.open_model import open_model
 from offmap_models.logs.formats import find_episodes
 from offmap_models.monitoring.detector import Detector

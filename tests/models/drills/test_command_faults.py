@@ -4,9 +4,9 @@ import numpy as np
 
 from offmap.spaces import Actions, Key, Spaces
 from offmap_models.drills.candidates import Candidate
-from offmap_models.drills.command_faults import FAULTS
+from offmap_models.drills.faults.commands import FAULTS
+from offmap_models.drills.faults.staging import Stage
 from offmap_models.drills.log_drill import Drill, Trial
-from offmap_models.drills.staging import Stage
 
 SPACES = Spaces({"x": Key("vector", (2,))}, Actions("continuous", (-1.0,), (1.0,)))
 

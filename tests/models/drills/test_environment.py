@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from offmap_models.drills.env_faults import Bias, Delay, Motor, OwnFault
+from offmap_models.drills.faults.environments import Bias, Delay, Motor, OwnFault
 from offmap_models.drills.playing import play
 from tests.toy import ToyEnv
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from offmap_models.drills.faults.joints import FAULTS
+from offmap_models.drills.faults.staging import Stage
 from offmap_models.drills.held_out import NoneHeldOut, drill_all, find_held_out
-from offmap_models.drills.joint_faults import FAULTS
 from offmap_models.drills.log_drill import run_trials, stage_faults
 from offmap_models.drills.log_report import drill_facts
-from offmap_models.drills.staging import Stage
 from offmap_models.monitoring.detector import Detector
 from offmap_models.monitoring.replay import replay
 from tests.servos import JOINTS, demonstrations, logged

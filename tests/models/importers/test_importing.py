@@ -91,7 +91,9 @@ def test_real_checkpoints_need_no_flag_and_score_alike_in_replay_and_live(shared
         for name, run in runs.items():
             rows = dict(np.load(run / "episode.npz"))
             for source, hs in (("model", [None] * len(rows["action"])), ("agent", expected[name]["h"])):
-                with offmap.connect(service.url, agent=f"{name}-{source}", model=name, shadow=True, **PATIENT) as monitor:
+                with offmap.connect(
+                    service.url, agent=f"{name}-{source}", model=name, shadow=True, **PATIENT
+                ) as monitor:
                     seen = [{key: values[row] for key, values in rows.items()} for row in range(len(hs))]
                     verdicts = [monitor.reset(seen[0], h=hs[0])]
                     verdicts += [monitor.step(row["action"], row, h=h) for row, h in zip(seen[1:], hs[1:], strict=True)]

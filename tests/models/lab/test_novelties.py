@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import data_equivalence
 
-from offmap_models.drills.env_faults import FAULTS, measure_spreads
+from offmap_models.drills.faults.environments import FAULTS, measure_spreads
 from offmap_models.drills.playing import play
 from offmap_models.lab import atari
 from offmap_models.lab.benchmark.paper import CELLS

@@ -145,7 +145,11 @@ def test_the_example_is_calibrated_replayed_and_served(workdir, cli, tmp_path):
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
-    [("pole_mass=0.1", "pole_mass=0.11", "other weights"), ("9.8,", "1.6,", "other outputs"), ('"state"', '"x"', "spaces")],
+    [
+        ("pole_mass=0.1", "pole_mass=0.11", "other weights"),
+        ("9.8,", "1.6,", "other outputs"),
+        ('"state"', '"x"', "spaces"),
+    ],
 )
 def test_a_calibration_is_bound_to_the_model(old, new, cause, workdir, cli):
     calibrate(cli)

@@ -13,7 +13,7 @@ from offmap.errors import InputError
 from offmap.spaces import Actions, Key, Spaces
 from offmap_models.adaptation import gate
 from offmap_models.drills import candidates
-from offmap_models.drills.env_faults import Bias, Delay, Motor, Noise, Stuck, Weak
+from offmap_models.drills.faults.environments import Bias, Delay, Motor, Noise, Stuck, Weak
 from offmap_models.drills.trials import trial
 from offmap_models.loading.open_model import open_model
 from offmap_models.monitoring.detector import Detector

@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 import offmap
 from offmap_models.detection.budget import Budget
-from offmap_models.drills.camera_faults import sliding
+from offmap_models.drills.faults.cameras import sliding
 from offmap_models.logs.formats import find_episodes
 from offmap_models.storage.model_folder import create_model_without_network
 from offmap_models.training.calibration import calibrate

@@ -6,7 +6,7 @@ from itertools import count, islice
 from typing import TypeAlias
 
 from offmap.errors import InputError
-from offmap_models.drills.env_faults import FAULTS, measure_spreads
+from offmap_models.drills.faults.environments import FAULTS, measure_spreads
 from offmap_models.drills.playing import Env, play
 from offmap_models.lab.benchmark.paper import CELLS
 from offmap_models.lab.catalog import make_env, make_policy, make_task

@@ -8,9 +8,9 @@ import numpy as np
 
 from offmap.spaces import Array, Spaces, Steps
 from offmap_models.detection.budget import episodes_needed, rate_interval
+from offmap_models.drills.faults.staging import Fault, Stage
 from offmap_models.drills.log_drill import Drill, HeldOut, Trial, drill, stage_faults
 from offmap_models.drills.log_report import fault_facts
-from offmap_models.drills.staging import Fault, Stage
 from offmap_models.lab.field.methods import Baseline, baselines, offmap_detector
 from offmap_models.logs.episode import Episode
 from offmap_models.scores.features import features, vector_keys

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import ndimage
 
 from offmap.spaces import Array, Steps
-from offmap_models.drills.staging import Fault, Stage, Staged
+from offmap_models.drills.faults.staging import Fault, Stage, Staged
 from offmap_models.scores.features import features, vector_keys
 
 _BLOT_AREA = 0.1

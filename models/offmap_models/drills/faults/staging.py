@@ -14,9 +14,9 @@ CATCH_SECONDS = 2.0
 ASSUMED_RATE = 30.0
 # Each row names a mapping from a fault's name to the fault.
 FAULT_TABLES = (
-    "offmap_models.drills.joint_faults:FAULTS",
-    "offmap_models.drills.command_faults:FAULTS",
-    "offmap_models.drills.camera_faults:FAULTS",
+    "offmap_models.drills.faults.joints:FAULTS",
+    "offmap_models.drills.faults.commands:FAULTS",
+    "offmap_models.drills.faults.cameras:FAULTS",
 )
 
 

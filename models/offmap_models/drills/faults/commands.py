@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from offmap.spaces import Array, Steps
-from offmap_models.drills.staging import Fault, Stage, Staged
+from offmap_models.drills.faults.staging import Fault, Stage, Staged
 from offmap_models.scores.features import feature_keys, features, vector_keys
 
 # A weak motor needs larger commands, which may not fit the limits. So the commands are made smaller, by as much.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from offmap.spaces import Array, Steps
-from offmap_models.drills.staging import Fault, Stage, Staged
+from offmap_models.drills.faults.staging import Fault, Stage, Staged
 from offmap_models.scores.features import feature_keys, feature_names, feature_periods, features, vector_keys, wrapped
 
 # The joint must travel this share of its spread within a second of the onset.
