@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -124,10 +125,11 @@ def _robot_families(folder, scratch):
     for name, flags in {
         "none": [*vectors, "none"],
         "dynamics": [*vectors, "dynamics", "--updates", 50, "--half"],
-        "pretrained_features": ["--encoder", scratch / "encoder"],
+        "pretrained_features": ["--encoder", "encoder"],
     }.items():
         arguments = ["train", scratch / "robot", "--out", folder / name / "model", *flags]
-        command.main(list(map(str, arguments)), standalone_mode=False)
+        with chdir(scratch):
+            command.main(list(map(str, arguments)), standalone_mode=False)
         shutil.copy(next((scratch / "tried").glob("*.npz")), folder / name / "episode.npz")
 
 

@@ -1,6 +1,6 @@
 """Faults in how commands act. The readings stay as logged, and the commands are changed to what would have caused them.
 
-They are left out where commands are targets that the joints follow: there the faults of `joint_faults` stand for them.
+They are left out where commands are targets that the joints follow: there the joints' faults stand for them.
 """
 
 from collections.abc import Callable
@@ -14,8 +14,8 @@ from offmap_models.scores.features import feature_keys, features, vector_keys
 
 # A weak motor needs larger commands, which may not fit the limits. So the commands are made smaller, by as much.
 _COMMANDED_SHARE = 0.7
-# Correlations with a command: of a joint that follows it, and of a feature that only repeats it for the policy.
-_FOLLOWING, _REPEATING = 0.9, 1 - 1e-7
+# The correlation with a command of a feature that only repeats it for the policy.
+_REPEATING = 1 - 1e-7
 
 _Change = Callable[[Stage, Array, np.random.Generator], tuple[Array, str | None]]
 """From the window's commands and the one after it, to the window's new commands and the name of the motor."""
@@ -36,14 +36,11 @@ def _delay(stage: Stage, commands: Array, rng: np.random.Generator) -> tuple[Arr
 
 
 def _staged(change: _Change, kind: str, stage: Stage, steps: Steps, rng: np.random.Generator) -> Staged | None:
-    if len(steps) < 6:
+    if len(steps) < 6 or stage.commands_are_targets:
         return None
     keys, window, commands = vector_keys(stage.spaces), stage.window(steps), steps["action"]
     readings = features(steps, keys) if keys else commands[:, :0]
     agreement = np.abs(_standard(commands[1:]).T @ _standard(readings[1:])) / (len(steps) - 1)
-    following = ((agreement > _FOLLOWING) & (agreement < _REPEATING)).any(1)
-    if stage.spaces.actions.kind == "continuous" and following.mean() >= 0.5:
-        return None
     onset = int(rng.integers(window, len(steps) - window))
     faulty, (changed, motor) = steps[onset : onset + window].copy(), change(stage, commands[onset:][: window + 1], rng)
     if not (differences := changed - faulty["action"]).any():

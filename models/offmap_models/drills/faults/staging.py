@@ -1,6 +1,6 @@
 """Staging faults in copies of logged episodes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import NamedTuple, TypeAlias
@@ -9,9 +9,11 @@ import numpy as np
 
 from offmap.spaces import Array, Spaces, Steps
 from offmap_models.scores.features import feature_periods, features, vector_keys
+from offmap_models.scores.joints.commands import find_drivers
 
 CATCH_SECONDS = 2.0
 ASSUMED_RATE = 30.0
+_SHORTEST_RUN = 20
 # Each row names a mapping from a fault's name to the fault.
 FAULT_TABLES = (
     "offmap_models.drills.faults.joints:FAULTS",
@@ -27,16 +29,21 @@ class Stage:
     spaces: Spaces
     spreads: Array
     features: Array
+    commands_are_targets: bool = False
+    """Whether most commands are targets that a reading follows, and not torques."""
 
     @classmethod
-    def of(cls, spaces: Spaces, episodes: Iterable[Steps]) -> "Stage":
+    def of(cls, spaces: Spaces, episodes: Sequence[Steps]) -> "Stage":
         if not (keys := vector_keys(spaces)):
             return cls(spaces, np.zeros(0), np.zeros(0, int))
         spreads, periods = (
             np.concatenate([features(steps, keys) for steps in episodes]).std(0, dtype=float),
             feature_periods(spaces),
         )
-        return cls(spaces, np.where(periods > 0, np.minimum(spreads, periods / 8), spreads), np.flatnonzero(spreads))
+        spreads = np.where(periods > 0, np.minimum(spreads, periods / 8), spreads)
+        runs = [(features(steps[1:], keys), steps["action"][1:]) for steps in episodes if len(steps) > _SHORTEST_RUN]
+        followed = set(find_drivers(spaces, runs).command) - {-1} if runs else set()
+        return cls(spaces, spreads, np.flatnonzero(spreads), 2 * len(followed) >= len(spaces.actions.low))
 
     @property
     def rate(self) -> float:

@@ -32,13 +32,13 @@ class Seen(NamedTuple):
 
 
 def _size(vectors: Array) -> Array:
-    return np.sqrt(np.einsum("...i,...i", vectors, vectors) + np.float32(_LEAST_ERROR**2))
+    return np.asarray(np.sqrt(np.einsum("...i,...i", vectors, vectors) + np.float32(_LEAST_ERROR**2)))
 
 
 def _kernels(fit: Fit, poses: Array) -> Array:
     places = ((poses - fit["pose_mean"]) @ fit["pose_axes"]).astype(np.float32)
     near = np.exp(-squared_distances(places, fit["landmarks"]) / fit["width"])
-    return np.c_[near, np.tanh(places), np.ones(len(poses))].astype(np.float32)
+    return np.column_stack([near, np.tanh(places), np.ones(len(poses))]).astype(np.float32)
 
 
 def _by_pose(fit: Fit, poses: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:

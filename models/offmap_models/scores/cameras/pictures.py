@@ -23,8 +23,7 @@ def block_means(values: Array, side: int = _CELL) -> Array:
     rows = values[:, :height:side, :width].astype(np.float32)
     for offset in range(1, side):
         rows += values[:, offset:height:side, :width]
-    means: Array = sum(rows[:, :, offset::side] for offset in range(side)) / np.float32(side**2)
-    return means
+    return np.asarray(sum(rows[:, :, offset::side] for offset in range(side)) / np.float32(side**2))
 
 
 def thumbnails(frames: Array) -> Array:

@@ -26,7 +26,7 @@ _LARGEST_SHAKE = 4
 _TRAVEL_UNITS, _TRAVEL_SPAN = 20, 90
 # A command goes unanswered while the reading moves less than this share of what was asked.
 _ANSWER = 0.15
-_QUIET = 1.5
+_QUIET, _SUDDEN = 1.5, 10
 _FADING = 4
 # While the averages settle, errors count for this little: only a reading that is many spreads off can halt.
 _GROSS = 0.002
@@ -120,6 +120,8 @@ class JointScores:
         # A reading that stops dead at speed is stuck even where no command says so.
         travel[:, 0] += inputs.speeds[:, at.RECENT_SPEED]
         memory[:, _TRAVELS] = (self._keep_travel * before[:, _TRAVELS] + travel) * going_on[:, :2]
+        # The averages take a few steps to show a stop, which began when the move itself fell short.
+        going_on[:, 1] |= np.abs(move) < _ANSWER * np.abs(asked)
         memory[:, _AGES] = (before[:, _AGES] + 1) * going_on
         jump, behind = np.abs(errors[:, :1]), -errors[:, 2] * np.tanh(wanted / (0.02 * self._spread))
         signals = np.concatenate([np.minimum(jump, _LARGEST_SHAKE), errors[:, 1:], behind[:, None]], 1)
@@ -150,6 +152,7 @@ class JointScores:
         stepped = self._step(state, steps, rows, prediction)
         scores = dict(zip(STATISTICS, stepped.scores[0, :, feature], strict=True))
         repeating, unanswered, departed = stepped.memory[0, _AGES, feature]
+        statistic = "jump" if departed <= 1 and scores["jump"] > _SUDDEN else statistic
         stopped = abs(stepped.inputs.move[0, feature]) < _ANSWER * abs(stepped.expected[0, 0, feature])
         # Whichever score fired first, a joint that stands still against its command is best described as that.
         if statistic == "stuck" or (repeating >= max(2, unanswered) and scores["stuck"] > 1):
