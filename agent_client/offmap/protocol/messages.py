@@ -63,7 +63,7 @@ class Hello(Struct, tag="hello"):
 
 
 class Terms(Struct):
-    """How steps are judged for one source of h."""
+    """How steps are scored for one source of h."""
 
     judge: str
     h_size: int

@@ -52,8 +52,8 @@ def firings(detector: Detector, trials: Iterable[Trial]) -> Iterator[Array]:
     """For each trial, the rows in which it would be halted."""
 
     def step(states: Array, steps: Steps, rows: Array) -> tuple[Array, dict[str, Array]]:
-        judged = detector.step(states, steps, rows)
-        return judged.states, {"halts": judged.fired | judged.invalid}
+        decided = detector.step(states, steps, rows)
+        return decided.states, {"halts": decided.fired | decided.invalid}
 
     for result in run_batched(step, (EpisodeCursor(iter([each.steps]), detector.initial_state()) for each in trials)):
         yield result["halts"]
