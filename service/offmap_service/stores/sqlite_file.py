@@ -92,6 +92,9 @@ def create(path: Path, source: sqlite3.Connection | None = None, replacing: bool
         with closing(sqlite3.connect(partial, isolation_level=None)) as db:
             if source is not None:
                 source.backup(db)
+                # SQLite copies the missing pages of a truncated file as zeros, without an error.
+                if db.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
+                    raise sqlite3.DatabaseError("the copy is damaged")
             if db.execute("PRAGMA application_id").fetchone()[0] == 0:
                 db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
                 db.execute(f"PRAGMA user_version = {base.FORMAT_VERSION}")
