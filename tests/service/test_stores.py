@@ -147,6 +147,20 @@ def test_a_sqlite_file_that_is_deleted_in_use_comes_back_whole(tmp_path, lost):
             assert copy.snapshot().active == [one, two]
 
 
+@pytest.mark.parametrize("earlier", [0, 3, 300])
+def test_a_sqlite_file_that_is_truncated_in_use_comes_back_sound(tmp_path, earlier):
+    path, last = tmp_path / "halts.db", halt()
+    with closing(open_store(str(path))) as store:
+        store.write([raised(halt()) for _ in range(earlier)])
+    with closing(open_store(str(path))) as store:
+        for _ in range(3):
+            store.write([raised(halt()) for _ in range(30)])
+        os.truncate(path, 0)
+        store.write([raised(last)])
+        with closing(open_store(str(path))) as other:
+            assert last in other.snapshot().active and other.latest_events(1000)
+
+
 def test_a_sqlite_store_is_private_and_an_empty_file_is_no_store(tmp_path):
     old = Path(shutil.copy(Path(__file__).parents[1] / "stored/1/halts.db", tmp_path / "old.db"))
     old.chmod(0o644)
