@@ -18,6 +18,7 @@ from offmap.protocol.halt import Halt
 from offmap_service.errors import Unavailable
 from offmap_service.settings import Settings, state_folder
 from offmap_service.state.active_halts import ActiveHalts
+from offmap_service.state.store_sync import StoreSync
 from offmap_service.stores import base
 from offmap_service.stores.events import Event, Shadow, cleared, confirmed, raised
 from offmap_service.stores.fleet import AgentChange, AgentRecord, Report
@@ -159,6 +160,14 @@ def test_a_sqlite_file_that_is_truncated_in_use_comes_back_sound(tmp_path, earli
         store.write([raised(last)])
         with closing(open_store(str(path))) as other:
             assert last in other.snapshot().active and other.latest_events(1000)
+
+
+def test_late_evidence_does_not_revive_a_cleared_halt_in_a_store_that_lost_it(store):
+    old, sync = halt(), StoreSync(store, ActiveHalts())
+    sync.active_halts.absorb(replace(old, active=False, cleared_time=1.0))
+    sync.record(Event(kind="evidence", by="arm", halt=replace(old, evidence=True)))
+    [written] = store.write(sync.outbox)
+    assert written.evidence and not written.active and not store.snapshot().active
 
 
 def test_a_sqlite_store_is_private_and_an_empty_file_is_no_store(tmp_path):

@@ -9,6 +9,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TypeVar
 
 from offmap.errors import OffmapError
@@ -16,7 +17,7 @@ from offmap.protocol.halt import FLEET, Halt
 from offmap_service.errors import Unavailable
 from offmap_service.state.active_halts import ActiveHalts
 from offmap_service.stores.base import Snapshot, Store
-from offmap_service.stores.events import Event, raised
+from offmap_service.stores.events import Event, merge, raised
 
 log = logging.getLogger("offmap")
 T = TypeVar("T")
@@ -50,6 +51,9 @@ class StoreSync:
         self._threads = ThreadPoolExecutor(8, "offmap-store")
 
     def record(self, event: Event) -> None:
+        if event.halt is not None:
+            # A late copy, as with evidence, must not revive a cleared halt in a store that has lost it.
+            event = replace(event, halt=merge(self.active_halts.get(event.halt.id), event.halt))
         self.outbox.append(event)
         self._recorded += 1
         self._queued.set()
