@@ -1,6 +1,7 @@
 """Nothing moves that should not: after a pause, an interruption or a fork, or while `on_halt` is still at work."""
 
 import asyncio
+import itertools
 import signal
 import subprocess
 import sys
@@ -198,6 +199,34 @@ def test_close_calls_on_halt_again_if_ctrl_c_interrupted_it(service, agent):
         monitor.step(0, "not a number")
     assert len(calls) == 2
     wait_for(lambda: service.halts(agent)[0]["confirmed"])
+
+
+def test_ctrl_c_at_any_point_on_the_way_to_on_halt_does_not_skip_it(service, agent):
+    def is_interrupted(point):
+        stops, passed = [], itertools.count()
+
+        def trace(frame, event, _):
+            if frame.f_code.co_name not in ("_stopping", "__enter__") or "threading" in frame.f_code.co_filename:
+                return None
+            # No real interrupt comes between a generator's yield and its caller.
+            if not stops and (event, frame.f_code.co_name) != ("return", "_stopping") and next(passed) == point:
+                raise KeyboardInterrupt
+            return trace
+
+        with offmap.connect(service.url, agent=f"{agent}-{point}", on_halt=stops.append, **PATIENT) as monitor:
+            monitor.reset(np.zeros(3))
+            before, interrupted = sys.gettrace(), False
+            sys.settrace(trace)
+            try:
+                monitor.halt("a test")
+            except KeyboardInterrupt:
+                interrupted = True
+            finally:
+                sys.settrace(before)
+            assert monitor.rearm().halted and stops, point
+        return interrupted
+
+    assert len(list(itertools.takewhile(is_interrupted, itertools.count()))) > 5
 
 
 def test_a_program_can_halt_its_own_agent(service, agent):

@@ -272,20 +272,22 @@ class BaseMonitor(ABC):
     @contextmanager
     def _stopping(self, unattended: bool = False) -> Iterator[None]:
         """Surrounds the call of `on_halt`, whose return confirms the stop."""
-        outcome, token = Stop.DUE, _in_on_halt.set((*_in_on_halt.get(), self))
+        outcome, outer = Stop.DUE, _in_on_halt.get()
         try:
+            _in_on_halt.set((*outer, self))
             yield
             outcome = Stop.CONFIRMED
         except BaseException as error:
             # An interrupted stop is due again. In the watchdog's thread nothing interrupts.
-            if unattended or not isinstance(error, KeyboardInterrupt | asyncio.CancelledError):
+            # GeneratorExit is what arrives here after Ctrl-C in the entry of the `with`.
+            if unattended or not isinstance(error, KeyboardInterrupt | asyncio.CancelledError | GeneratorExit):
                 outcome = Stop.FAILED
             if not unattended:
                 raise
             self._unheard_error = error
             log.exception("on_halt of agent %r failed, so its stop is unconfirmed", self._options.agent)
         finally:
-            _in_on_halt.reset(token)
+            _in_on_halt.set(outer)
             self._end_stop(outcome)
 
     def _end_stop(self, outcome: Stop) -> None:
