@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +42,7 @@ class EnvFlags:
         drill = Drill(
             detector, functools.partial(make_policy, self.policy), self.window, self.max_steps or longest, seed
         )
-        with make_env(env_name) as env:
+        with closing(make_env(env_name)) as env:
             broken = faulty(drill, env, functools.partial(make_env, env_name), faults, self.onset)
             return drill.run(env, broken, self.episodes, self.nominal_episodes)
 

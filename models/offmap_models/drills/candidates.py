@@ -39,7 +39,7 @@ class Candidate(NamedTuple):
         """Faults of the commands and of the readings count half each, however many kinds there are of either."""
         shares = self.drill.caught()
         halves = [[shares[name] for name in shares if (name in command_faults.FAULTS) == own] for own in (True, False)]
-        return float(np.mean([np.mean(half) for half in halves if half] or [0]))
+        return float(np.mean([sum(half) / len(half) for half in halves if half] or [0.0]))
 
     def beats(self, other: "Candidate") -> bool:
         """A tie goes to the dynamics model, which also sees what cannot be staged, such as a load or a wet floor."""

@@ -10,6 +10,7 @@ from itertools import count, groupby
 import numpy as np
 
 from offmap.protocol.finding import Finding
+from offmap.protocol.halt import Cause
 from offmap.protocol.messages import Source
 from offmap.robots.alignment import silence_reason
 from offmap.spaces import Array, Steps
@@ -48,7 +49,7 @@ class Replay:
         return self.first_step + len(self.fired) - 1 if self.episode.silence else None
 
     @property
-    def cause(self) -> str | None:
+    def cause(self) -> Cause | None:
         if self.halt_step is None:
             return None
         row = self.halt_step - self.first_step

@@ -152,7 +152,7 @@ class Scene:
 
     def features(self) -> list[Feature]:
         """The vector keys' features: the one that the finding names, then by their error at the focus."""
-        spaces, score = self.detector.model.spaces, self.blamed and self.blamed.name
+        spaces, score = self.detector.model.spaces, self.blamed.name if self.blamed else None
         if not (keys := vector_keys(spaces)):
             return []
         measured, names = features(self.steps, keys), feature_names(spaces)

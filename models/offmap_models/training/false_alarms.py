@@ -43,7 +43,7 @@ def recalibrate(model: Model, false: Sequence[Episode], real: Sequence[Episode])
         reached = np.max([np.zeros_like(calibration.thresholds.all_weights()), *_peaks(detector, own_false)], axis=0)
         factors = np.where(reached > threshold, _MARGIN * reached / threshold, 1)
         calibrations[source] = replace(calibration, thresholds=calibration.thresholds.raised(factors))
-        raised += np.count_nonzero(factors > 1)
+        raised += int(np.count_nonzero(factors > 1))
         for episode, peaks in zip(own_real, _peaks(detector, own_real), strict=True):
             before[episode.name], after[episode.name] = peaks.max() > threshold, (peaks / factors).max() > threshold
     return Recalibrated(calibrations, raised, before, after)

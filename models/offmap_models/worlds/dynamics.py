@@ -55,7 +55,7 @@ class _Network(nn.Module):
         with torch.no_grad():
             for head in (self.drift, self.gains, self.direct, self.lagged, self.spread):
                 for parameter in head.parameters():
-                    parameter *= 0.05
+                    parameter.mul_(0.05)
 
     def trunk(self, inputs: Tensor) -> Tensor:
         hidden = silu(self.first(inputs))
@@ -75,7 +75,7 @@ class _Network(nn.Module):
         """How the mean moves if each of the `offsets` is added to the inputs: [batch, offsets, features]."""
         moved = self.trunk(inputs[:, None] + offsets) - self.trunk(inputs)[:, None]
         by_action = self.gains.weight.unflatten(0, (-1, action.shape[1])).permute(1, 2, 0)
-        weights = (action @ by_action.flatten(1)).unflatten(1, by_action.shape[1:]) + self.drift.weight.T
+        weights: Tensor = (action @ by_action.flatten(1)).unflatten(1, by_action.shape[1:]) + self.drift.weight.T
         return moved @ weights + offsets @ self.direct.weight.T
 
 

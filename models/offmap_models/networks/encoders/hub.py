@@ -37,8 +37,9 @@ def _load(name: str) -> Any:
         import transformers
     except ModuleNotFoundError as error:
         raise InputError("training on a real camera needs transformers: pip install 'offmap[robots]'") from error
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    logging: Any = transformers.logging  # It has no annotations.
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     folder = Path(name).expanduser()
     place = str(folder) if folder.is_dir() else name
     try:
@@ -114,9 +115,9 @@ def _vit(source: Any) -> tuple[ViTConfig, ViT]:
                 ours.load_state_dict(theirs.state_dict())
         # DINOv2 multiplies each branch by a vector, which folds into the branch's last layer.
         gains = [weight for name, weight in original.named_parameters() if "layer_scale" in name]
-        for last, gain in zip((layer.mix, layer.down), gains, strict=False):
-            last.weight.mul_(gain[:, None])
-            last.bias.mul_(gain)
+        for last, gain in zip(("mix", "down"), gains, strict=False):
+            layer.get_parameter(f"{last}.weight").mul_(gain[:, None])
+            layer.get_parameter(f"{last}.bias").mul_(gain)
     return config, encoder
 
 

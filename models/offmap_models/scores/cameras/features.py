@@ -40,7 +40,7 @@ def _encoded(features: Array) -> Array:
 
 
 def _poses(camera: Camera, steps: Steps, prediction: Outputs) -> Array:
-    return np.c_[camera.joints(steps), prediction["action_code"]].astype(np.float32)
+    return np.column_stack([camera.joints(steps), prediction["action_code"]]).astype(np.float32)
 
 
 def _fit(camera: Camera, nominal: Sequence[Run]) -> Fit | None:

@@ -36,7 +36,7 @@ def _looks(frames: Array, small: Array) -> Array:
     greys = pictures.grey(small)
     brightness = greys.mean((1, 2))
     contrast = pictures.texture(greys).mean((1, 2)) / brightness + 1e-3
-    return np.log(np.stack([brightness, contrast, pictures.sharpness(frames)], 1))
+    return np.stack([np.log(each) for each in (brightness, contrast, pictures.sharpness(frames))], 1)
 
 
 def _change(before: Array, after: Array) -> Array:

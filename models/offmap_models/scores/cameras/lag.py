@@ -10,6 +10,7 @@ import numpy as np
 
 from offmap.protocol.finding import Finding
 from offmap.spaces import Array, Spaces, Steps
+from offmap_models.detection.spec import ScoreSpec
 from offmap_models.scores.cameras import pictures
 from offmap_models.scores.cameras.per_camera import Camera, PerCamera, StateFields, fit_each, spread_runs
 from offmap_models.scores.cameras.regression import principal_axes, ridge, spreads
@@ -60,7 +61,7 @@ def _fit(camera: Camera, nominal: Sequence[Run]) -> Fit | None:
     scaled = speeds / spreads(speeds)
 
     def delayed(values: Array, delay: int) -> Array:
-        return np.r_[np.zeros_like(values[:delay]), values[: max(len(values) - delay, 0)]]
+        return np.concatenate([np.zeros_like(values[:delay]), values[: max(len(values) - delay, 0)]])
 
     def misfit(delay: int) -> float:
         return float(((motion - delayed(scaled, delay) @ ridge(delayed(scaled, delay), motion, _PENALTY)) ** 2).sum())
@@ -89,7 +90,7 @@ def _fit(camera: Camera, nominal: Sequence[Run]) -> Fit | None:
 class _Lag:
     def __init__(self, camera: Camera, fit: Fit) -> None:
         self._camera, self._fit = camera, fit
-        self.specs = (camera.spec("lagging", _FLOOR, _LENIENCY),)
+        self.specs: tuple[ScoreSpec, ...] = (camera.spec("lagging", _FLOOR, _LENIENCY),)
         self._lags = np.unique([0, *map(camera.steps_in, _LAGS_SECONDS)])
         self._ages = self._lags + int(fit["delay"])
         axes = fit["weights"].shape[1]

@@ -189,7 +189,7 @@ def _without_jitter(move: Array, expected: Array, sizes: Array) -> Array:
     excused = np.minimum(np.maximum(share, -1), 3) * speed
     left = (error - excused) / (1 + 0.15 * np.abs(excused))
     # Another joint's fault must not add to this one's error.
-    return np.where(np.abs(left) < np.abs(error), left, error)
+    return np.asarray(np.where(np.abs(left) < np.abs(error), left, error))
 
 
 load = JointScores
