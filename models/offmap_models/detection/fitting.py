@@ -30,7 +30,9 @@ _SPANS_A_STREAM = 200
 # A stream is searched for outliers in stretches of about this many rows.
 _STRETCH_ROWS = 1000
 _ABOVE_RARE_EVENTS = 2.0
-_NEAR_REACH, _FAR_REACH, _GROWTH = 4, 100, 0.12
+# A budget that reaches over this many times beyond the logs will meet states that they never showed. From there on,
+# a plain score's limit also grows as a power of the reach: it doubles for each 300-fold.
+_TRUSTED_REACH, _FAR_GROWTH = 100, 0.12
 
 
 class _Block(NamedTuple):
@@ -94,7 +96,7 @@ def fit_rule(
     level = max(fit.threshold for fit in fits)
     limits = np.max([least, *(fit.values for fit in fits)], axis=0)
     summed = len(channels.sums) * len(channels.summed)
-    limits[summed:] *= _margin(reach=1 / (rate * len(blocks)))
+    limits[summed:] *= max(1, 1 / (rate * len(blocks) * _TRUSTED_REACH)) ** _FAR_GROWTH
     weights = level / limits
     warning_level = threshold((peaks * weights).max(1), max(rate, min(0.5, _WARNING_FACTOR * rate)))
     thresholds = Thresholds(
@@ -115,15 +117,6 @@ def fit_rule(
         [_joined(blocks, each.blocks) for each in found if each.lasts == lasting] for lasting in (True, False)
     )
     return FittedRule(thresholds, faults, rare)
-
-
-def _margin(reach: float) -> float:
-    """For the limits of plain scores, where a budget spans `reach` times as many steps as the logs.
-
-    Their tails are heavier than the fitted ones, which a sixth more makes up for. Far beyond the logs, states will come
-    that these never showed, so from there the margin doubles for each 300-fold.
-    """
-    return float((np.clip(reach, 1, _NEAR_REACH) * max(1, reach / _FAR_REACH)) ** _GROWTH)
 
 
 def _joined(blocks: Sequence[_Block], stretch: Sequence[int]) -> _Block:
