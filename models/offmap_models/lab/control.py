@@ -1,4 +1,4 @@
-"""Four control suite tasks at 64x64, and their 24 novelties (Zollicoffer et al. 2025, Table 4 and Appendix E).
+"""Four control suite tasks at 64x64, with the 24 novelties of Zollicoffer et al. 2025 (Appendix E) and six others.
 
 A change of physics is a second compiled model, which takes over the first one's state at the onset.
 Where the paper leaves room: Damp adds 1 or 2 to every joint's damping, which is vast for cartpole's 0.000002 and slight
@@ -72,6 +72,21 @@ def _more_friction(extra: float, spec: Any) -> None:
         geom.friction[0] += extra
 
 
+def _motor_strength(share: float, prefix: str, spec: Any) -> None:
+    for motor in spec.actuators:
+        if motor.name.startswith(prefix):
+            motor.gear[0] *= share
+
+
+def _gravity(share: float, degrees: float, spec: Any) -> None:
+    slope = np.radians(degrees)
+    spec.option.gravity = -9.81 * share * np.array([np.sin(slope), 0, np.cos(slope)])
+
+
+def _torso_density(share: float, spec: Any) -> None:
+    spec.geom("torso").density *= share
+
+
 def _levels(name: str, edit: Callable[..., None], onset: int, low: float, high: float) -> dict[str, tuple[Edit, int]]:
     return {f"Low{name}": (partial(edit, low), onset), f"High{name}": (partial(edit, high), onset)}
 
@@ -84,6 +99,16 @@ _PHYSICS = {
     "quadruped": _levels("Perturb", _shin_length, 1, 1, 2) | _DAMPING,
     "humanoid": _levels("Perturb", _head_size, 1, 0.2, 0.3) | _FRICTION,
 }
+_PHYSICS["cartpole"] |= {"WeakMotor": (partial(_motor_strength, 0.7, ""), _LATE_ONSET)}
+_PHYSICS["walker"] |= {
+    "LowGravity": (partial(_gravity, 0.8, 0), _LATE_ONSET),
+    "DeadAnkle": (partial(_motor_strength, 0, "left_ankle"), _LATE_ONSET),
+}
+_PHYSICS["quadruped"] |= {
+    "Slope": (partial(_gravity, 1, 5), _LATE_ONSET),
+    "HeavyTorso": (partial(_torso_density, 1.5), _LATE_ONSET),
+}
+_PHYSICS["humanoid"] |= {"WeakMotors": (partial(_motor_strength, 0.8, ""), _LATE_ONSET)}
 _NOISE = {"LowNoise": 5, "HighNoise": 30}
 
 

@@ -15,7 +15,7 @@ _TELEPORT_ROW = 5
 def make(novelty: str | None = None) -> gym.Env[Any, Any]:
     """The 56x56x3 view of DoorKey-6x6. With a novelty, `info["novel"]` is true from its onset on."""
     env = gym.make("MiniGrid-DoorKey-6x6-v0")
-    changed = (NOVELTIES | _EXPLORATION_STUDY)[novelty](env) if novelty else env
+    changed = (NOVELTIES | _OTHERS)[novelty](env) if novelty else env
     return cast(gym.Env[Any, Any], ImgObsWrapper(RGBImgPartialObsWrapper(changed)))
 
 
@@ -122,6 +122,15 @@ class DoorGone(_Novelty):
         return [door]
 
 
+class KeyGone(_Novelty):
+    """Where the key was there is empty space."""
+
+    def change_layout(self) -> list[Cell]:
+        key = cast(Cell, find(self.world, Key))
+        self.world.grid.set(*key, None)
+        return [key]
+
+
 class FakeGoal(_Novelty):
     """The goal no longer ends the episode. Only the steps that start on it are novel: the rest was always possible."""
 
@@ -139,7 +148,7 @@ class BothSides(_Novelty):
         return []
 
 
-_EXPLORATION_STUDY: dict[str, type[_Novelty]] = {"FakeGoal": FakeGoal, "BothSides": BothSides}
+_OTHERS: dict[str, type[_Novelty]] = {kind.__name__: kind for kind in (KeyGone, FakeGoal, BothSides)}
 NOVELTIES: dict[str, type[_Novelty]] = {
     kind.__name__: kind for kind in (BrokenDoor, ActionFlip, Teleport, HeavyKey, LavaGap, DoorGone)
 }

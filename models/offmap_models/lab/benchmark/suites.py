@@ -13,6 +13,18 @@ from offmap_models.lab.catalog import make_env, make_policy, make_task
 
 DEVELOPMENT = ("doorkey", "freeway", "cartpole")
 """The only environments whose scores may inform the halting rule."""
+FRESH = {
+    "doorkey": ("KeyGone",),
+    "freeway": ("EmptyLane", "SlowChicken"),
+    "boxing": ("StillOpponent",),
+    "kangaroo": ("NoCoconut",),
+    "seaquest": ("NoTorpedoes",),
+    "cartpole": ("WeakMotor",),
+    "walker": ("LowGravity", "DeadAnkle"),
+    "quadruped": ("Slope", "HeavyTorso"),
+    "humanoid": ("WeakMotors",),
+}
+"""Novelties that are not the paper's. No score or policy may be tuned on them."""
 _SPREAD_ROWS = 500
 Novelty: TypeAlias = str | None
 
