@@ -7,9 +7,11 @@ image is shrunk by the same code everywhere.
 
 import io
 import math
-from collections.abc import Mapping
+import struct
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import le
 from typing import Any, Literal, TypeAlias
 
 import gymnasium as gym
@@ -26,6 +28,8 @@ Steps: TypeAlias = NDArray[Any]
 _BOUND_SLACK = 1e-4
 MOST_FEATURES = 16_384
 """The length of the longest vector."""
+# Up to this many values, Python's own arithmetic is quicker than a call of NumPy.
+_FEW_VALUES = 128
 
 
 def shape_text(shape: tuple[int, ...]) -> str:
@@ -48,6 +52,28 @@ def numbers(value: object, what: str) -> Array:
     if array.dtype.kind not in "biuf":
         raise InputError(f"{what} must hold numbers, not {'None' if value is None else array.dtype.name}")
     return array
+
+
+def _float32_bytes(value: object, size: int) -> bytes | None:
+    """None unless `value` is an array or a scalar of `size` numbers that float32 can hold."""
+    if not isinstance(value, (np.ndarray, np.generic, int, float)):
+        return None
+    array = np.asarray(value)
+    if array.size != size or array.dtype.kind not in "biuf":
+        return None
+    if array.dtype.str == "<f4":
+        return array.tobytes()
+    if size > _FEW_VALUES:
+        with np.errstate(over="ignore"):
+            return array.astype("<f4").tobytes()
+    try:
+        return struct.pack(f"<{size}f", *array.ravel().tolist())
+    except OverflowError:
+        return None
+
+
+def _image_bytes(value: object, shape: tuple[int, ...]) -> bytes | None:
+    return value.tobytes() if type(value) is np.ndarray and value.shape == shape and value.dtype == np.uint8 else None
 
 
 def flatten(observation: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -266,12 +292,22 @@ class Actions:
 
     @cached_property
     def _limits(self) -> tuple[Array, Array]:
-        low, high = np.array(self.low), np.array(self.high)
+        low, high = np.array(self.low, float), np.array(self.high, float)
         if not self.bounded:
             largest = np.full_like(low, np.finfo(np.float32).max)
             return -largest, largest
         slack = _BOUND_SLACK * (high - low) if self.kind == "continuous" else 0
         return low - slack, high + slack
+
+    @cached_property
+    def _listed_limits(self) -> tuple[list[float], ...]:
+        return tuple(limits.tolist() for limits in self._limits)
+
+    def contains_one(self, values: Sequence[float]) -> bool:
+        """`contains` for a single action, without NumPy's cost for each call. False for a wrong length."""
+        low, high = self._listed_limits
+        inside = len(values) == len(low) and all(map(le, low, values)) and all(map(le, values, high))
+        return inside and (self.kind == "continuous" or not any(value % 1 for value in values))
 
     def contains(self, rows: Array) -> Array:
         low, high = self._limits
@@ -327,6 +363,26 @@ class Spaces:
             taker=taker,
         )
 
+    def pack_bytes(
+        self, observation: Any, action: Any, h: Any, time: Any, h_size: int, taker: str = "the model"
+    ) -> bytes:
+        """The bytes of `pack`. Values that have the model's shapes already are only joined."""
+        parts = [None if action is None else _float32_bytes(action, len(self.actions.low))]
+        if h_size or h is not None:
+            parts.append(_float32_bytes(h, h_size))
+        for key, value in zip(self.observations.values(), self.select(observation, taker).values(), strict=True):
+            if key.kind != "image":
+                parts.append(_float32_bytes(value, key.shape[0] if key.shape else 1))
+            else:
+                parts.append(None if key.limits else _image_bytes(value, key.shape))
+        if not (time is None or isinstance(time, float)):
+            parts.append(None)
+        elif self.rate:
+            parts.append(struct.pack("<d", math.nan if time is None else time))
+        if None in parts:
+            return self.pack(observation, action, h, time=time, h_size=h_size, taker=taker).tobytes()
+        return b"".join(parts)  # type: ignore[arg-type]
+
     def pack_rows(
         self,
         observations: Mapping[str, Array],
@@ -373,6 +429,8 @@ class Spaces:
 
     def select(self, observation: Any, taker: str = "the model") -> dict[str, Any]:
         """The model's keys of an observation. A model with one key also takes a bare array."""
+        if type(observation) is np.ndarray and len(self.observations) == 1:
+            return dict.fromkeys(self.observations, observation)
         given = flatten(observation) if isinstance(observation, Mapping) else {"": observation}
         if list(given) == [""] and len(self.observations) == 1:
             return dict(zip(self.observations, given.values(), strict=True))
@@ -383,10 +441,28 @@ class Spaces:
 
     def valid(self, steps: Steps, first: Array) -> Array:
         """For each step, whether it can be scored. `first` marks the rows 0, which have no action."""
+        if len(steps) == 1 and self._is_plainly_valid(steps):
+            return np.array([True])
         valid: Array = self.actions.contains(steps["action"]) | first
         for _, _, good in self._value_checks(steps):
             valid &= good
         return valid
+
+    def _is_plainly_valid(self, step: Steps) -> bool:
+        """A quick test for a single step of a few numbers. If it fails, the step may still be valid."""
+        if (layout := self._few_numbers) is None or step.itemsize != struct.calcsize(layout):
+            return False
+        values = struct.unpack(layout, step.tobytes())
+        return math.isfinite(sum(values)) and self.actions.contains_one(values[: len(self.actions.low)])
+
+    @cached_property
+    def _few_numbers(self) -> str | None:
+        """The `struct` format of a short step of vectors alone, which skips its time."""
+        keys = self.observations.values()
+        count = len(self.actions.low) + sum(key.width for key in keys)
+        if count > _FEW_VALUES or any(key.kind != "vector" for key in keys):
+            return None
+        return f"<{count}f{8 if self.rate else 0}x"
 
     def fault(self, step: Steps, first: bool) -> InputError | None:
         """Why a single step cannot be scored, if it cannot."""

@@ -152,6 +152,8 @@ class BaseMonitor(ABC):
             given, welcome = numbers(action, "the action"), self._transport.welcome
             if welcome is not None:
                 actions = welcome.spaces.actions
+                if actions.contains_one(given.ravel().tolist()):
+                    return
                 given = actions.convert(given[None], f"model {welcome.model}")
                 if actions.contains(given)[0]:
                     return
@@ -211,7 +213,7 @@ class BaseMonitor(ABC):
                 f"this episode outlasts the {terms.longest_episode} steps that {taker} was calibrated on, "
                 "so false halts are likelier than its budget says"
             )
-        return welcome.spaces.pack(observation, action, h, time=time, h_size=terms.h_size, taker=taker).tobytes()
+        return welcome.spaces.pack_bytes(observation, action, h, time, terms.h_size, taker)
 
     def _seconds_to_wait(self, lag: int) -> float | None:
         """How long to sleep before asking again, or None once at most `lag` verdicts are outstanding."""

@@ -109,7 +109,8 @@ class Monitor(BaseMonitor):
             self._stop(self._held_verdict())
 
     def _finish(self, lag: int) -> Verdict:
-        wait_for_verdicts([self], lag)
+        if len(self._latch.awaited) > lag:
+            wait_for_verdicts([self], lag)
         return self._deliver()
 
     def _deliver(self) -> Verdict:

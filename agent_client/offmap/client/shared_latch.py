@@ -96,7 +96,8 @@ class SharedLatch:
         self.update(lambda latch, now: latch.learn(halt, now))
 
     def submit(self, step: Step) -> None:
-        def send(latch: Latch, now: float) -> None:
+        with self._lock:
+            latch, now = self.state, time.monotonic()
             # A known outage must not slow every step of an agent that carries on, or has stopped already.
             carries_on = not latch.check(now) or self._options.on_unreachable == "continue"
             self._pass_on_changes()
@@ -105,18 +106,15 @@ class SharedLatch:
             self._pass_on_changes()
             self._transport.submit(step, ticket if awaited else None)
 
-        self.update(send)
-
     def answer(self, ticket: int, step: int, answer: Verdict | InputError) -> None:
         """A refused first step is the caller's mistake. Later, the machine is moving, so it is a halt."""
-
-        def take(latch: Latch, now: float) -> None:
+        with self._lock:
+            latch, now = self.state, time.monotonic()
             if isinstance(answer, InputError) and step:
                 latch.halt("invalid", str(answer), now, step=step)
             if latch.answer(ticket, now) and (isinstance(answer, Verdict) or not step):
                 self.answers.append(answer)
-
-        self.update(take)
+            self._pass_on_changes()
         if wake := self.wake:
             wake()
 
@@ -157,8 +155,9 @@ class SharedLatch:
 
     def _pass_on_changes(self) -> None:
         latch = self.state
-        if latch.changes:
-            self.file.mark(list(latch.standing.values()), latch.silence_id if latch.in_episode else None)
+        if not latch.changes:
+            return
+        self.file.mark(list(latch.standing.values()), latch.silence_id if latch.in_episode else None)
         while latch.changes:
             change = latch.changes[0]
             if change is Change.HALTS:

@@ -33,6 +33,9 @@ class Verdict:
         return vars(self) | {"finding": self.finding and dict(vars(self.finding))}
 
 
+_DEFAULTS = vars(Verdict(step=0))
+
+
 class Halted(OffmapError):
     """The agent may not act. `verdict` says why."""
 
@@ -56,12 +59,11 @@ def named_scores(names: tuple[str, ...], values: list[float]) -> dict[str, float
 
 
 def verdict_of(reply: Reply, terms: Terms) -> Verdict:
-    scores, cusum, threshold = named_scores(terms.names, reply.scores), finite(reply.cusum), finite(terms.threshold)
     verdict = _scored(
         reply.step,
-        scores,
-        cusum=cusum,
-        threshold=threshold,
+        named_scores(terms.names, reply.scores),
+        cusum=finite(reply.cusum),
+        threshold=finite(terms.threshold),
         warning=reply.warning,
         would_halt=reply.fired,
         finding=reply.finding,
@@ -77,8 +79,12 @@ def verdict_for(halt: Halt, step: int) -> Verdict:
 
 
 def _scored(step: int, scores: dict[str, float | None], **rest: Any) -> Verdict:
-    get = scores.get
-    return Verdict(step=step, kl=get("kl"), kl_bound=get("kl_bound"), pp_mare=get("pp_mare"), scores=scores, **rest)
+    # A frozen class's own constructor takes four times as long, and there is a verdict for every step.
+    verdict, get = object.__new__(Verdict), scores.get
+    fields = vars(verdict)
+    fields |= _DEFAULTS
+    fields.update(rest, step=step, kl=get("kl"), kl_bound=get("kl_bound"), pp_mare=get("pp_mare"), scores=scores)
+    return verdict
 
 
 def under(halt: Halt | None, verdict: Verdict) -> Verdict:
