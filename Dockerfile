@@ -21,7 +21,8 @@ ENV PATH=/opt/offmap/bin:$PATH \
     OFFMAP_PORT=8470 \
     OFFMAP_STORE=/data/halts.db \
     XDG_STATE_HOME=/data/state \
-    OFFMAP_CACHE=/cache
+    OFFMAP_CACHE=/cache \
+    NUMBA_CACHE_DIR=/cache/compiled
 USER 10001
 WORKDIR /data
 VOLUME /data

@@ -25,7 +25,7 @@ from offmap_models.training.descent.learner import Learner
 from offmap_models.training.descent.loop import fit, resume
 from offmap_models.training.effort import Effort
 from offmap_models.training.fitting import CHECKPOINT, TRAINING_LOG, training_log
-from offmap_models.worlds.dynamics import Dynamics
+from offmap_models.worlds.dynamics.model import Dynamics
 from offmap_models.worlds.families import PRESETS
 
 

@@ -14,9 +14,11 @@ logger = logging.getLogger(__name__)
 def open_engine(
     model: Model, h_size: int, device: str = "cpu", *, fused: bool = True, threads: int | None = None
 ) -> Engine:
-    """ONNX Runtime on a CPU, CUDA graphs on a GPU, and plain PyTorch where neither works."""
+    """ONNX Runtime or compiled code on a CPU, CUDA graphs on a GPU, and plain PyTorch where none of them works."""
     if not model.has_network:
         return NoNetworkEngine(model.spaces.actions)
+    if model.family == "dynamics" and fused and device == "cpu":
+        return _compiled(model)
 
     from offmap_models.engines.onnx import OnnxEngine
 
@@ -50,6 +52,20 @@ def open_engine(
     if cached:
         cached.write(exported)
     return OnnxEngine(exported, threads)
+
+
+def _compiled(model: Model) -> Engine:
+    from safetensors import SafetensorError
+    from safetensors.numpy import load
+
+    from offmap_models.engines.dynamics import DynamicsEngine
+    from offmap_models.worlds.dynamics.config import DynamicsConfig
+
+    weights = model.weights()
+    try:
+        return DynamicsEngine(model.spaces, DynamicsConfig(**model.description.config), load(weights))
+    except (ValueError, LookupError, SafetensorError) as error:
+        raise InputError(f"model {model.name} cannot be loaded: {' '.join(str(error).split()):.300}") from error
 
 
 def _first_line(error: Exception) -> str:

@@ -3,12 +3,14 @@
 A short gap restarts the model's and the scores' memory. A long gap, or a lasting other rate, halts the agent.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from offmap.protocol.finding import Finding
 from offmap.spaces import Array
+from offmap_models.common.compiled import Flags1, Floats2, Ints1, Seconds, compiled
 
 RESTART_PERIODS = 2.5
 """A longer interval, in periods of the model's rate, is too long to predict across."""
@@ -36,28 +38,38 @@ class Timing(NamedTuple):
 
 
 def check_timing(rate: float, state: Array, times: Array, rows: Array) -> Timing:
-    """`times` are NaN where none was given. The state is zero at row 0."""
-    known = np.isfinite(times)
-    if not known.any() and not state.any():
-        return Timing(state, rows, known, known)
-    whole, fraction = np.divmod(np.where(known, times, 0) % _WRAP, 1)
-    seconds = (whole + 1 - state[:, _WHOLE] + fraction - state[:, _FRACTION] + _WRAP / 2) % _WRAP - _WRAP / 2
-    periods = np.where(known & (state[:, _WHOLE] > 0), seconds * rate, 1)
-    vote, late = (periods > OTHER_RATE) * 1.0 - (periods < 1 / OTHER_RATE), periods > _LATE_PERIODS
-    following = np.empty_like(state)
-    following[:, _WHOLE], following[:, _FRACTION] = (whole + 1) * known, fraction
-    following[:, _VOTE] = state[:, _VOTE] + _VOTE_GAIN * (vote - state[:, _VOTE])
-    following[:, _RUN] = np.where(vote * state[:, _RUN] > 0, state[:, _RUN], 0) + vote
-    long_gap = np.abs(periods) > max(_LONG_GAP_PERIODS, _LONG_GAP_SECONDS * rate)
-    since = np.where(state[:, _RESTARTED] > 0, state[:, _RESTARTED], np.inf)
-    restart = long_gap | ((periods > RESTART_PERIODS) & (since > _ROWS_BETWEEN_RESTARTS))
-    following[:, _RESTARTED] = np.where(restart, 1, state[:, _RESTARTED] + (state[:, _RESTARTED] > 0))
-    odd = late | long_gap | (np.abs(following[:, _RUN]) >= 2)
-    following[:, _SPOILED] = np.where(odd, _ROWS_SPOILED, np.maximum(state[:, _SPOILED] - 1, 0))
-    following[:, _INTERVAL] = np.where(odd, periods / rate, state[:, _INTERVAL])
-    own_rows = np.where(following[:, _RESTARTED] > 0, following[:, _RESTARTED] - 1, rows).astype(rows.dtype)
-    halts = long_gap | ((np.abs(following[:, _VOTE]) > _MAJORITY) & (vote != 0))
-    return Timing(following, own_rows, halts, halts | (following[:, _SPOILED] > 0))
+    """`times` are NaN where none was given. At row 0 the state is ignored."""
+    timing = Timing(state.copy(), rows.astype(np.int64), np.empty(len(rows), bool), np.empty(len(rows), bool))
+    _advance(float(rate), times, *timing)
+    return timing
+
+
+@compiled
+def _advance(rate: float, times: Seconds, states: Floats2, rows: Ints1, halts: Flags1, suspect: Flags1) -> None:
+    for agent in range(len(rows)):
+        state, known = states[agent], math.isfinite(times[agent])
+        if rows[agent] == 0:
+            state[:] = 0
+        whole, fraction = divmod(times[agent] % _WRAP if known else 0.0, 1.0)
+        seconds = (whole + 1 - state[_WHOLE] + fraction - state[_FRACTION] + _WRAP / 2) % _WRAP - _WRAP / 2
+        periods = seconds * rate if known and state[_WHOLE] > 0 else 1.0
+        state[_WHOLE], state[_FRACTION] = (whole + 1) * known, fraction
+        vote = 1 if periods > OTHER_RATE else -1 if periods < 1 / OTHER_RATE else 0
+        state[_VOTE] += _VOTE_GAIN * (vote - state[_VOTE])
+        state[_RUN] = (state[_RUN] if vote * state[_RUN] > 0 else 0) + vote
+        long_gap = abs(periods) > max(_LONG_GAP_PERIODS, _LONG_GAP_SECONDS * rate)
+        if long_gap or (periods > RESTART_PERIODS and not 0 < state[_RESTARTED] <= _ROWS_BETWEEN_RESTARTS):
+            state[_RESTARTED] = 1
+        elif state[_RESTARTED] > 0:
+            state[_RESTARTED] += 1
+        if state[_RESTARTED] > 0:
+            rows[agent] = state[_RESTARTED] - 1
+        if periods > _LATE_PERIODS or long_gap or abs(state[_RUN]) >= 2:
+            state[_SPOILED], state[_INTERVAL] = _ROWS_SPOILED, periods / rate
+        else:
+            state[_SPOILED] = max(state[_SPOILED] - 1, 0)
+        halts[agent] = long_gap or (abs(state[_VOTE]) > _MAJORITY and vote != 0)
+        suspect[agent] = halts[agent] or state[_SPOILED] > 0
 
 
 def timing_finding(rate: float, state: Array, row: int) -> Finding:

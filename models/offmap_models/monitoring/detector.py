@@ -97,7 +97,7 @@ class Detector:
         """The states and rows that the scorer is given, which start afresh at row 0 and after a gap."""
         timing = None
         if rate := self.model.spaces.rate:
-            timing = clock.check_timing(rate, states[:, -clock.STATE_SIZE :] * (rows > 0)[:, None], steps["time"], rows)
+            timing = clock.check_timing(rate, states[:, -clock.STATE_SIZE :], steps["time"], rows)
             rows = timing.rows
         return states if rows.all() else np.where(rows[:, None] == 0, 0, states), rows, timing
 

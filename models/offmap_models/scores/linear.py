@@ -10,6 +10,7 @@ import numpy as np
 from offmap.protocol.finding import Finding
 from offmap.spaces import Array, Spaces, Steps
 from offmap_models.detection.spec import ScoreSpec
+from offmap_models.scores.dynamics.source import has_fault_tests
 from offmap_models.scores.features import (
     USUAL_SHARE,
     feature_periods,
@@ -42,8 +43,9 @@ def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
     )
     observed, previous, _ = samples[0]
     exact = (scales[0] < _EXACT * (observed - previous).std(0)).any()
-    # An inexact law adds nothing to the joints' own scores. It would use much of the budget, and name no kind of fault.
-    if not (exact or example["scores"].shape[1] or "prior" in example) and joints_apply(spaces, nominal):
+    learned = example["scores"].shape[1] or "prior" in example
+    # An inexact law adds nothing to the joints' or the dynamics' scores, and would use much of the budget.
+    if not exact and (has_fault_tests(example) or (not learned and joints_apply(spaces, nominal))):
         return None
     return {"weights": np.array(weights), "scales": np.array(scales), "repeat_rates": (observed == previous).mean(0)}
 

@@ -40,7 +40,7 @@ class Scorer:
         self._outputs = ["next_state", "scores", "action_code", *layout.extras, *(["patches"] if self._maps else [])]
         self._outputs += [output for outputs in self._decoded.values() for output in outputs]
         # Without a calibration, the features' errors are in the environment's units.
-        self.fits = ({"vector": {side: np.ones(1) for side in sides}} if sides else {}) | dict(fits or {})
+        self.fits = dict(fits or ({"vector": {side: np.ones(1) for side in sides}} if sides else {}))
         self.sources = load_sources(spaces, self.fits)
         width = sum(spaces.observations[key].width for key in self._keys)
         sizes = [layout.state_size, width, *(source.state_size for source in self.sources.values())]

@@ -79,6 +79,10 @@ class Model:
         path = self.folder / TRAINED_ON
         return set(path.read_text().split()) if path.exists() else set()
 
+    def weights(self) -> bytes:
+        """The content of the weights' file, which has the right checksum."""
+        return _weights(self.folder, self.description)
+
     def load(self) -> "WorldModel":
         """The PyTorch module, in float32 on the CPU."""
         if self.plugin is not None:
@@ -87,7 +91,7 @@ class Model:
             raise InputError(f"model {self.name} has no network: it was made with --arch {self.family}")
         from offmap_models.storage.weights import load_world
 
-        weights = _weights(self.folder, self.description)
+        weights = self.weights()
         try:
             return load_world(self.family, self.spaces, self.description.config, self.h_size, weights)
         except InputError as error:

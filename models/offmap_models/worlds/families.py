@@ -29,7 +29,7 @@ FAMILIES = {
     "transformer": Row("offmap_models.worlds.transformer:FAMILY", ("transformer", "transformer-paper")),
     "diffusion": Row("offmap_models.worlds.diffusion:FAMILY", ("diffusion", "diffusion-paper")),
     "tabular": Row("offmap_models.worlds.tabular:FAMILY", ("tabular",)),
-    "dynamics": Row("offmap_models.worlds.dynamics:FAMILY", ("dynamics",)),
+    "dynamics": Row("offmap_models.worlds.dynamics.model:FAMILY", ("dynamics",)),
     "pretrained_features": Row("offmap_models.worlds.pretrained_features:FAMILY", ("pretrained",)),
 }
 

@@ -17,7 +17,7 @@ from offmap_models.drills.faults.environments import Bias, Delay, Motor, Noise, 
 from offmap_models.drills.trials import trial
 from offmap_models.loading.open_model import open_model
 from offmap_models.monitoring.detector import Detector
-from offmap_models.worlds.dynamics import Dynamics, DynamicsConfig
+from offmap_models.worlds.dynamics.model import Dynamics, DynamicsConfig
 from tests.models.balancer import Balancer, hold_up, record
 
 ONSET = 30
@@ -129,16 +129,17 @@ def test_a_motors_signal_is_what_the_network_predicts_without_that_motor():
     world.networks[0].spread.weight[:, -2:] = 0
     seen = torch.randn(3, 3).tolist()
     whole = stepped(world, seen, [[0.0, 0.0], [0.3, 0.5], [0.9, -0.2]])
-    shift = whole["errors"] - stepped(world, seen, [[0.0, 0.0], [-1.0, 0.5], [-1.0, -0.2]])["errors"]
-    assert float(whole["motor_signal"][0]) == pytest.approx(float(shift.norm()), rel=1e-3)
-    assert float(whole["motor_match"][0]) == pytest.approx(float(shift @ whole["errors"] / shift.norm()), rel=1e-3)
+    errors = whole["fault_matches"][-3:]
+    shift = errors - stepped(world, seen, [[0.0, 0.0], [-1.0, 0.5], [-1.0, -0.2]])["fault_matches"][-3:]
+    assert float(whole["fault_signals"][0]) == pytest.approx(float(shift.norm()), rel=1e-3)
+    assert float(whole["fault_matches"][0]) == pytest.approx(float(shift @ errors / shift.norm()), rel=1e-3)
 
 
 @torch.no_grad()
 def test_an_angle_that_wraps_changes_the_short_way_round():
     world = Dynamics(Spaces({"x": Key("vector", (1,), periods=(360.0,))}, Actions("discrete", (0,), (1,))), SMALL)
     across, within = (stepped(world, [[179.0], [angle]], [[0.0, 0.0], [1.0, 0.0]]) for angle in (-179.0, 181.0))
-    assert torch.equal(across["errors"], within["errors"])
+    assert torch.equal(across["fault_matches"], within["fault_matches"])
 
 
 def test_a_feature_that_only_repeats_a_command_says_nothing_about_the_motor():

@@ -8,14 +8,9 @@ import numpy as np
 
 from offmap.protocol.finding import Finding
 from offmap.spaces import Array, Spaces
-from offmap_models.scores.dynamics.evidence import Evidence
+from offmap_models.scores.dynamics.evidence import ERROR_FACTORS, MOTOR_SHARES
 from offmap_models.scores.features import feature_keys, feature_names
 
-_MOTOR_SHARES = np.array([-1, 0, 0.2, 0.35, 0.5, 0.6, 0.7, 0.8, 0.9, 1.15, 1.4])
-# "All errors are this many times larger" competes with the faults, and wins where none of them fits.
-_ERROR_FACTORS = np.array([1.5, 2.5, 5, 15])
-# In nats. A bias's size is fitted to the very step that proposes it, which this makes up for.
-_COST_OF_A_SIZE = 3.0
 # An added load also makes a motor seem this much weaker or stronger, so such a share is not blamed on the motor.
 _LIKE_A_LOAD = 0.17
 _LEAST_EVIDENCE = 10.0
@@ -32,35 +27,16 @@ class Hypotheses:
 
     def __init__(self, spaces: Spaces, motors: int, delays: int, features: int) -> None:
         self._spaces = spaces
-        self._sizes = {"motor": motors * len(_MOTOR_SHARES), "delay": delays, "size": len(_ERROR_FACTORS)}
-        self._sizes["bias"] = self._features = features
+        self._sizes = {"motor": motors * len(MOTOR_SHARES), "delay": delays, "size": len(ERROR_FACTORS)}
+        self._sizes["bias"] = features
         self._count = sum(self._sizes.values())
         self.memory_size = int(2 * self._count + features)
-
-    def advance(self, memory: Array, evidence: Evidence) -> Array:
-        """[batch, regimes, memory], one step on."""
-        sums, ages, biases = np.split(memory, [self._count, 2 * self._count], axis=-1)
-        motor, delay, bias, push = evidence[:4]
-        shifts = (motor.signal[..., None] * (1 - _MOTOR_SHARES)).reshape(*memory.shape[:2], -1)
-        gains = [
-            evidence.gain(shifts, motor.match.repeat(len(_MOTOR_SHARES), -1)),
-            evidence.gain(delay.signal, delay.match),
-            evidence.gain_of_scale(_ERROR_FACTORS),
-            evidence.gain(biases * bias.signal, bias.match),
-        ]
-        sums = np.maximum(sums + np.concatenate(gains, -1), 0)
-        ages, last = (ages + 1) * (sums > 0), np.s_[..., -self._features :]
-        jumps = evidence.gain(push.match, push.match) - _COST_OF_A_SIZE
-        better = jumps > sums[last]
-        sums[last], ages[last] = np.where(better, jumps, sums[last]), np.where(better, 1, ages[last])
-        biases = np.where(better, push.match / push.signal, biases * (sums[last] > 0))
-        return np.concatenate([sums, ages, biases], -1)
 
     def best(self, memory: Array, row: int, observed: Array) -> Finding | None:
         """From one agent's memory in one regime, after the step in `row`. None if no fault stands out."""
         sums, ages, biases = np.split(memory, [self._count, 2 * self._count])
         faults = [
-            (kind, i // len(_MOTOR_SHARES) if kind == "motor" else i if kind == "bias" else 0)
+            (kind, i // len(MOTOR_SHARES) if kind == "motor" else i if kind == "bias" else 0)
             for kind, size in self._sizes.items()
             for i in range(size)
         ]
@@ -75,7 +51,7 @@ class Hypotheses:
         if kind == "delay":
             return Finding(kind="late_commands", first_step=first_step, observed=variant + 1, expected=0)
         if kind == "motor":
-            actions, share = self._spaces.actions, float(_MOTOR_SHARES[variant])
+            actions, share = self._spaces.actions, MOTOR_SHARES[variant]
             if abs(share - 1) < _LIKE_A_LOAD:
                 return None
             name = [*(actions.names or (f"action[{i}]" for i in range(actions.width))), None][index]

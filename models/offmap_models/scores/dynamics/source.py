@@ -4,73 +4,81 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from offmap.errors import InputError
 from offmap.protocol.finding import Finding
 from offmap.spaces import Array, Spaces, Steps
+from offmap_models.common.compiled import floats
 from offmap_models.detection.spec import ScoreSpec
-from offmap_models.scores.dynamics.evidence import Evidence
+from offmap_models.scores.dynamics.evidence import LARGEST_WEIGHT, average, sum_hypotheses, weigh
 from offmap_models.scores.dynamics.hypotheses import Hypotheses
 from offmap_models.scores.features import feature_keys, feature_names
-from offmap_models.scores.source import Fit, Outputs, Run
+from offmap_models.scores.source import Fit, Outputs, Run, Traces
+from offmap_models.worlds.dynamics.config import LONGEST_DELAY
 
 # Each score is the largest of a group of averages. These are the steps that they remember.
 _SPANS = {"motor": 48, "delay": 48, "bias": 48, "push": 48}
 _SPANS |= {"noise": 16, "jump": 1, "stuck": 8, "size": 3, "lasting_size": 24}
+_WEIGHED = ("fault_signals", "fault_matches", "observed", "previous", "activity")
 _SIGNED = ("motor", "bias", "push")
-# No single step may fill an average: missed contacts give nominal errors heavy tails.
-_LARGEST_MATCH = _LARGEST_WEIGHT = 6.0
 # An average is scaled so that its nominal peak is at most this, or one with rare spikes would drown its group.
 _NOMINAL_PEAK = 10.0
 _LEAST_DEVIATION = 0.3
-# A robot at rest repeats one small error, which is no new evidence. Below this activity a step counts for less.
-_RESTING = 0.2
 _CLEARLY_STUCK = 4.0
-_MISFIT_KEEP = 0.995
 # Of nominal steps. A reading that repeats more often, at a limit or by rounding, is never called stuck.
 _RARELY = 0.002
 
 
-def _groups(evidence: Evidence) -> Array:
+def has_fault_tests(prediction: Outputs) -> bool:
+    return "fault_matches" in prediction
+
+
+def _groups(spaces: Spaces) -> Array:
     """The number of the score that each average belongs to."""
-    sizes = [test.match.shape[-1] for test in evidence[:4]] + [evidence.features] * 3 + [1, 1]
-    return np.repeat(np.arange(len(_SPANS)), sizes)
+    actions, features = spaces.actions, len(feature_keys(spaces))
+    motors = actions.width + (actions.width > 1) if actions.kind == "continuous" else 0
+    return np.repeat(np.arange(len(_SPANS)), [motors, LONGEST_DELAY, *[features] * 5, 1, 1])
 
 
-def _terms(evidence: Evidence, usual_signals: Array, never_rests: Array) -> Array:
-    """What a step adds to each average. It counts for more where the fault would show more clearly than usual."""
-    signal, match = evidence.joined()
-    relative = match / evidence.unexplained(match)
-    matched = relative.clip(-_LARGEST_MATCH, _LARGEST_MATCH) * np.minimum(signal / usual_signals, _LARGEST_WEIGHT)
-    matched *= np.minimum(evidence.activity / _RESTING, 1)
-    alone = np.log1p(relative[..., -evidence.features :] ** 2)
-    sizes = np.log1p(evidence.push.match**2)
-    size = sizes.mean(-1, keepdims=True)
-    return np.concatenate([matched, alone, alone, sizes * evidence.repeats * never_rests, size, size], -1)
+def _weighed(prediction: Outputs, usual_signals: Array, never_rests: Array) -> tuple[Array, Array]:
+    """Each average's terms, [rows, regimes, averages], and the misfits, [rows, regimes]."""
+    rows, regimes, faults = prediction["fault_signals"].shape
+    terms = np.empty((rows, regimes, faults + 3 * never_rests.shape[1] + 2), np.float32)
+    misfits = np.empty((rows, regimes), np.float32)
+    weigh(*(prediction[name] for name in _WEIGHED), usual_signals, never_rests, terms, misfits)
+    return terms, misfits
+
+
+def _ones(example: Outputs) -> tuple[Array, Array]:
+    _, regimes, faults = example["fault_signals"].shape
+    return np.ones((regimes, faults), np.float32), np.ones((regimes, example["observed"].shape[1]), np.float32)
 
 
 def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
     """Each regime's network is measured on the runs that it predicts best."""
-    if "bias_match" not in nominal[0].prediction or not (runs := [run for run in nominal if len(run.steps) > 1]):
+    runs = [run.prediction for run in nominal if len(run.steps) > 1]
+    if not runs or not has_fault_tests(runs[0]):
         return None
-    evidence = [Evidence.of(run.prediction) for run in runs]
-    best = np.array([each.misfit()[1:].sum(0).argmin() for each in evidence])
+    groups, ones = _groups(spaces), _ones(runs[0])
+    best = np.array([_weighed(run, *ones)[1][1:].sum(0, dtype=float).argmin() for run in runs])
     fits = {
-        regime: _fit_regime([each for each, own in zip(evidence, best, strict=True) if own == regime], regime)
+        regime: _fit_regime([run for run, own in zip(runs, best, strict=True) if own == regime], regime, groups)
         for regime in np.unique(best)
     }
     # Measured on another regime's runs, a network would get scales so wide that it accepted anything.
     commonest = fits[np.bincount(best).argmax()]
-    rows = [fits.get(regime, commonest) for regime in range(evidence[0].energy.shape[1])]
-    return {name: np.stack([row[name] for row in rows]) for name in commonest} | {"groups": _groups(evidence[0])}
+    rows = [fits.get(regime, commonest) for regime in range(len(ones[0]))]
+    return {name: np.stack([row[name] for row in rows]) for name in commonest} | {"groups": groups}
 
 
-def _fit_regime(evidence: Sequence[Evidence], regime: int) -> Fit:
+def _fit_regime(runs: Sequence[Outputs], regime: int, groups: Array) -> Fit:
     from scipy.signal import lfilter
 
-    signals = np.concatenate([each.joined().signal[1:, regime] for each in evidence])
-    usual_signals = np.maximum(np.median(signals, axis=0), signals.mean(0) / _LARGEST_WEIGHT) + 1e-12
-    never_rests = np.concatenate([each.repeats[1:, 0] for each in evidence]).mean(0) < _RARELY
-    terms = [_terms(each, usual_signals, never_rests)[1:, regime] for each in evidence]
-    means, spans = np.concatenate(terms).mean(0), np.array(list(_SPANS.values()))[_groups(evidence[0])]
+    signals = np.concatenate([run["fault_signals"][1:, regime] for run in runs])
+    usual_signals = np.maximum(np.median(signals, axis=0), signals.mean(0) / LARGEST_WEIGHT) + 1e-12
+    never_rests = np.concatenate([(run["observed"] == run["previous"])[1:] for run in runs]).mean(0) < _RARELY
+    weights = [ones * own for ones, own in zip(_ones(runs[0]), (usual_signals, never_rests), strict=True)]
+    terms = [_weighed(run, *weights)[0][1:, regime] for run in runs]
+    means, spans = np.concatenate(terms).mean(0, dtype=float), np.array(list(_SPANS.values()))[groups]
     scales = _LEAST_DEVIATION / np.sqrt(2 * spans - 1)
     for span in np.unique(spans):
         own = spans == span
@@ -80,45 +88,52 @@ def _fit_regime(evidence: Sequence[Evidence], regime: int) -> Fit:
 
 
 class DynamicsScores:
-    """The state holds, for each regime, the averages, the `Hypotheses`' memory and a slow sum of its misfit.
-
-    The scores are those of the regime whose largest score is lowest: a step is strange only if it is so in all.
-    """
+    """The state holds, for each regime, the averages, the `Hypotheses`' memory and a slow sum of its misfit."""
 
     def __init__(self, spaces: Spaces, fit: Fit) -> None:
-        groups, names = fit["groups"].astype(int), np.array(list(_SPANS))
-        present, self._starts = np.unique(groups, return_index=True)
-        self._usual_signals, self._means, self._scales = fit["usual_signals"], fit["means"], fit["scales"]
-        self._rates, self._signed = 1 / np.array(list(_SPANS.values()))[groups], np.isin(names[groups], _SIGNED)
-        self._spaces, self._never_rests, self._of_stuck = spaces, fit["never_rests"], names[groups] == "stuck"
-        self._hypotheses = Hypotheses(spaces, *np.bincount(groups)[:3])
+        groups, names, features = _groups(spaces), np.array(list(_SPANS)), len(feature_keys(spaces))
+        present, score_of = np.unique(groups, return_inverse=True)
+        widths = {"usual_signals": len(groups) - 3 * features - 2, "never_rests": features}
+        widths |= {"means": len(groups), "scales": len(groups)}
+        self._shape = (len(fit["means"]), widths["usual_signals"])
+        # Compiled code checks no index, so the sizes are checked here.
+        *self._weights, means, self._scales = (
+            floats(fit[name]).reshape(self._shape[0], width) for name, width in widths.items()
+        )
+        rates, signed = 1 / np.array(list(_SPANS.values()), np.float32)[groups], np.isin(names[groups], _SIGNED)
+        self._averaging = means, self._scales, rates, signed, score_of.astype(np.int64)
+        self._spaces, self._of_stuck = spaces, names[groups] == "stuck"
+        self._motors, self._features = int(np.sum(groups == 0)), features
+        self._hypotheses = Hypotheses(spaces, self._motors, LONGEST_DELAY, features)
         self.specs = tuple(
             ScoreSpec(f"dynamics.{name}", side="prior", statistic=str(name), span=_SPANS[name])
             for name in names[present]
         )
-        self.state_size = len(self._means) * (len(groups) + self._hypotheses.memory_size + 1)
-
-    def _advance(self, state: Array, rows: Array, evidence: Evidence) -> tuple[Array, Array, Array]:
-        """The next averages, the next memory with the misfit last, and the scores, each [batch, regimes, ...]."""
-        averages, memory = np.split(state.reshape(len(state), len(self._means), -1), [len(self._rates)], axis=2)
-        terms = (_terms(evidence, self._usual_signals, self._never_rests) - self._means) * (rows > 0)[:, None, None]
-        averages = averages + self._rates * (terms - averages)
-        standard = np.where(self._signed, np.abs(averages), np.maximum(averages, 0)) / self._scales
-        misfit = _MISFIT_KEEP * memory[..., -1:] + (evidence.misfit() * (rows > 0)[:, None])[..., None]
-        memory = np.concatenate([self._hypotheses.advance(memory[..., :-1], evidence), misfit], 2)
-        return averages, memory, np.maximum.reduceat(standard, self._starts, 2)
+        self.state_size = len(means) * (len(groups) + self._hypotheses.memory_size + 1)
 
     def step(self, state: Array, steps: Steps, rows: Array, prediction: Outputs) -> tuple[Array, Array]:
-        averages, memory, scores = self._advance(state, rows, Evidence.of(prediction))
-        following = np.concatenate([averages, memory], 2, dtype=np.float32).reshape(state.shape)
-        return following, scores[np.arange(len(scores)), scores.max(2).argmin(1)]
+        signals, matches = prediction["fault_signals"], prediction["fault_matches"]
+        if signals.shape[1:] != self._shape:
+            raise InputError("the calibration is damaged, and does not fit the model's regimes")
+        following, (terms, misfits) = state.copy(), _weighed(prediction, *self._weights)
+        by_regime, scores = following.reshape(*misfits.shape, -1), np.empty((len(rows), len(self.specs)), np.float32)
+        candidates = np.empty((*misfits.shape, len(self.specs)), np.float32)
+        average(by_regime, rows, terms, misfits, *self._averaging, candidates, scores)
+        sum_hypotheses(by_regime, terms.shape[2], signals, matches, self._motors, self._features)
+        return following, scores
+
+    def trace(self, side: str | None, state: Array, steps: Steps, rows: Array, prediction: Outputs) -> Traces:
+        errors = np.abs(prediction["fault_matches"][..., -self._features :])
+        best = errors[np.arange(len(rows)), errors.max(2).argmin(1)]
+        return Traces(prediction["prior"], np.full_like(best, np.nan), best)
 
     def diagnose(self, state: Array, steps: Steps, rows: Array, prediction: Outputs) -> Finding | None:
-        evidence, row, observed = Evidence.of(prediction), int(rows[0]), prediction["observed"][0]
-        averages, memory, _ = (each[0] for each in self._advance(state, rows, evidence))
+        row, observed = int(rows[0]), prediction["observed"][0]
+        by_regime = self.step(state, steps, rows, prediction)[0].reshape(len(self._scales), -1)
+        averages, memory = np.split(by_regime, [len(self._of_stuck)], axis=1)
         # Under a fault the wrong regime may have the lower scores, but not the better fit over the last seconds.
         regime = memory[:, -1].argmin()
-        stuck = (averages / self._scales)[regime, self._of_stuck] * evidence.repeats[0, 0]
+        stuck = (averages / self._scales)[regime, self._of_stuck] * (observed == prediction["previous"][0])
         if stuck.max() < _CLEARLY_STUCK:
             return self._hypotheses.best(memory[regime, :-1], row, observed)
         feature = int(stuck.argmax())

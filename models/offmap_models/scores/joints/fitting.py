@@ -82,11 +82,6 @@ def load_history(spaces: Spaces, fitted: Fit) -> History:
     return History(spaces, drivers_of(fitted), fitted["backlash"], fitted["low"], fitted["high"])
 
 
-def scale_inputs(speeds: Array, unrest: Array, predicted: Array) -> Array:
-    """What the size of an error grows with, along the first axis. The other axes are those of `predicted`."""
-    return np.array(np.broadcast_arrays(1, *speeds, *unrest, np.abs(predicted)), np.float32)
-
-
 def _pieces(spaces: Spaces, nominal: Sequence[Run]) -> tuple[list[tuple[Array, Array]], Array]:
     """The readings and commands of an even sample of stretches, longest first, and the row that each begins at.
 
@@ -114,7 +109,7 @@ def _sample(history: History, pieces: Sequence[tuple[Array, Array]], firsts: Arr
     for offset in range(1, lengths[0]):
         now = starts[lengths > offset] + offset
         rows = np.ones(len(now), int) if offset == 1 else firsts[: len(now)] + offset
-        state, inputs = history.step(state[: len(now)], commands[now], readings[now], readings[now - 1], rows)
+        inputs = history.step(state[: len(now)], commands[now], readings[now], readings[now - 1], rows)
         # A stretch from the middle of an episode has forgotten its made-up start only much later.
         settled = offset >= at.stretch(rate) * np.where(firsts[: len(now)] == 1, SETTLING_ROWS, 2 * at.LONG)
         chosen = settled & (rng.random(len(now)) < share)
@@ -198,9 +193,11 @@ class _Regressions:
         return chosen
 
     def _fit_scale(self, feature: int, errors: Array, predicted: Array) -> tuple[Array, Array]:
+        """The size of an error grows with the speeds, the unrest and the predicted move."""
         from scipy.optimize import nnls
 
-        inputs = scale_inputs(self._inputs.speeds[..., feature].T, self._inputs.unrest.T, predicted).astype(float)
+        growing = [*self._inputs.speeds[..., feature].T, *self._inputs.unrest.T, np.abs(predicted)]
+        inputs = np.array([np.ones(len(errors)), *growing])
         # A reading's own recent speed would excuse a fault. Its slow speed is used only where no command tells more.
         inputs[1 + at.RECENT_SPEED] = 0
         inputs[2 + at.RECENT_SPEED] *= self._drivers.command[feature] < 0

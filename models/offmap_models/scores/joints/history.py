@@ -4,13 +4,15 @@ All are kept relative to the latest reading, so angles may wrap and large values
 Spans are in steps at 30 Hz, and are stretched for other rates.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from offmap.spaces import Array, Spaces
-from offmap_models.scores.features import feature_periods, wrapped
-from offmap_models.scores.joints.commands import Drivers, in_feature_units
+from offmap_models.common.compiled import Floats1, Floats2, Floats3, Ints1, Rows, View2, compiled
+from offmap_models.scores.features import feature_periods
+from offmap_models.scores.joints.commands import Drivers
 
 SHORT, LONG = 6, 36
 BACKLASHES = (0.25, 0.5, 1.0, 2.0)
@@ -24,6 +26,7 @@ SMOOTH_COMMAND, SHORT_AVERAGE, LONG_AVERAGE, OWN_INPUTS = 4, 27, 28, 29
 SHARED_INPUTS = 5
 # The command's speed over 2, 8 and 30 steps, then the reading's over 4 and 30.
 SPEEDS, RECENT_SPEED = 5, 3
+_PLAY, _SMOOTH_PLAY, _READINGS = PLAY.start, SMOOTH_PLAY.start, READINGS.start
 
 
 def stretch(rate: float | None) -> float:
@@ -49,60 +52,133 @@ class Inputs(NamedTuple):
 
 
 class History:
+    """The state is each feature's own inputs and speeds, then each command's and reading's last value and leads."""
+
     def __init__(self, spaces: Spaces, drivers: Drivers, backlash: Array, low: Array, high: Array) -> None:
         """`low` and `high` bound the nominal commands and readings. Beyond them a level is not extrapolated."""
-        self._drivers, self._periods = drivers, feature_periods(spaces).astype(np.float32)
-        self._features, self._commands = len(self._periods), len(drivers.copied)
-        self._backlash = np.outer(BACKLASHES, backlash).astype(np.float32)
-        self._low, self._high = low.astype(np.float32), high.astype(np.float32)
-        command_periods = np.zeros(self._commands, np.float32)
-        np.maximum.at(command_periods, drivers.command, self._periods * (drivers.command >= 0))
-        self.signal_periods = np.r_[command_periods, self._periods]
-        ranges = (self._high - self._low)[: self._commands]
-        self._activity = (~drivers.copied / np.where(ranges > 0, ranges, np.inf)).astype(np.float32)
-        one, *slower = gains(spaces.rate, 1, SHORT, 12, LONG)
-        self._keep = np.diag([0, 0, 1 - one, 1 - one, *(1 - gain for gain in slower)]).astype(np.float32)
-        self._keep[1, 0], self._keep[3, 2] = 1, one * (1 - one)
-        self._take = np.array([1, 0, one, one * one, *slower], np.float32)[:, None]
-        self._smoothing = gains(spaces.rate, 2, SHORT, LONG)[:, None]
-        self._speed_gains = gains(spaces.rate, 2, 8, 30, 4, 30)[:, None]
-        self._start_gains = gains(spaces.rate, 30, 150)
-        self._split = (OWN_INPUTS + SPEEDS) * self._features
+        periods, commands = feature_periods(spaces), len(drivers.copied)
+        command_periods = np.zeros(commands)
+        np.maximum.at(command_periods, drivers.command, periods * (drivers.command >= 0))
+        self.signal_periods = np.r_[command_periods, periods]
+        activity = np.zeros(len(low))
+        activity[:commands] = ~drivers.copied / np.where(high > low, high - low, np.inf)[:commands]
+        self._features, self._split = len(periods), (OWN_INPUTS + SPEEDS) * len(periods)
+        smoothing = gains(spaces.rate, 2, SHORT, LONG)
+        self._of_features = (
+            drivers.command.astype(np.int64),
+            np.array([drivers.gain, drivers.offset, periods, *np.outer(BACKLASHES, backlash)], np.float32),
+            gains(spaces.rate, 1, SHORT, 12, LONG),
+            smoothing,
+            gains(spaces.rate, 2, 8, 30, 4, 30),
+        )
+        bounds = np.array([self.signal_periods, low, high, activity], np.float32)
+        self._of_signals = bounds, smoothing, gains(spaces.rate, 30, 150)
         self.state_size = self._split + 4 * len(self.signal_periods)
 
-    def step(
-        self, state: Array, commands: Array, observed: Array, previous: Array, rows: Array
-    ) -> tuple[Array, Inputs]:
-        """The next state, and the inputs for this step. They depend on `observed` only through `move`."""
-        batch, fresh = len(state), rows <= 1
-        kept = state[:, : self._split].reshape(batch, -1, self._features)
-        signals = state[:, self._split :].reshape(batch, 4, -1)
-        asked = in_feature_units(self._drivers, commands, previous, self._periods).astype(np.float32)[:, None]
-        now = np.concatenate([commands, previous], 1, dtype=np.float32)
-        if fresh.any():
-            # Row 1 has the first command. The robot is taken to have rested until then.
-            kept, signals = kept * ~fresh[:, None, None], signals * ~fresh[:, None, None]
-            kept[fresh, : READINGS.start], signals[fresh, 0] = asked[fresh], now[fresh]
-        own, speeds = kept[:, :OWN_INPUTS].copy(), kept[:, OWN_INPUTS:].copy()
-        speeds[:, :3] += self._speed_gains[:3] * (np.abs(wrapped(asked - own[:, :1], self._periods)) - speeds[:, :3])
-        own[:, COMMAND] = self._keep @ own[:, COMMAND] + self._take * asked
-        own[:, PLAY] = np.minimum(np.maximum(own[:, PLAY], own[:, 2:3] - self._backlash), own[:, 2:3] + self._backlash)
-        smooth = own[:, SMOOTH_PLAY].reshape(batch, 3, len(BACKLASHES), -1)
-        own[:, SMOOTH_PLAY] = (smooth + self._smoothing[..., None] * (own[:, None, PLAY] - smooth)).reshape(
-            batch, -1, self._features
+    def step(self, state: Array, commands: Array, observed: Array, previous: Array, rows: Array) -> Inputs:
+        """Advances the first `state_size` columns of `state`, in place. The inputs depend on `observed` only through
+        `move`.
+        """
+        batch, features = len(state), self._features
+        own, speeds, shared, unrest, move = (
+            np.empty((batch, OWN_INPUTS, features), np.float32),
+            np.empty((batch, SPEEDS, features), np.float32),
+            np.empty((batch, SHARED_INPUTS * len(self.signal_periods)), np.float32),
+            np.empty((batch, 3), np.float32),
+            np.empty((batch, features), np.float32),
         )
-        leads = (1 - self._smoothing) * (signals[:, 1:] + wrapped(now - signals[:, 0], self.signal_periods)[:, None])
-        levels = np.stack([now, now - leads[:, 2]], 1)
-        shared = np.concatenate([np.minimum(np.maximum(levels, self._low), self._high), leads], 1)
-        move = wrapped(observed - previous, self._periods)
-        activity = np.abs(leads[:, 1, : self._commands]) @ self._activity
-        unrest = np.concatenate([activity[:, None], np.exp(-rows[:, None] * self._start_gains, dtype=np.float32)], 1)
-        inputs = Inputs(own, shared.reshape(batch, -1), speeds, unrest, move)
+        _advance_features(state, commands, observed, previous, rows, *self._of_features, own, speeds, move)
+        _advance_signals(state, self._split, commands, previous, rows, *self._of_signals, shared, unrest)
+        return Inputs(own, shared, speeds, unrest, move)
 
-        following = np.concatenate([own, speeds], 1)
-        following[:, READINGS.start + 1 : READINGS.stop] = own[:, READINGS.start : READINGS.stop - 1]
-        following[:, READINGS.start] = 0
-        following[:, :OWN_INPUTS] -= move[:, None]
-        following[:, SHORT_AVERAGE:OWN_INPUTS] *= 1 - self._smoothing[1:]
-        following[:, -2:] += self._speed_gains[3:] * (np.abs(move)[:, None] - speeds[:, 3:])
-        return np.concatenate([following.reshape(batch, -1), now, leads.reshape(batch, -1)], 1), inputs
+
+@compiled
+def _advance_features(
+    state: Floats2,
+    commands: View2,
+    observed: View2,
+    previous: View2,
+    rows: Rows,
+    command: Ints1,
+    constants: Floats2,
+    delays: Floats1,
+    smoothing: Floats1,
+    speed_gains: Floats1,
+    all_own: Floats3,
+    all_speeds: Floats3,
+    moves: Floats2,
+) -> None:
+    def wrapped(difference: float, period: float) -> float:
+        return difference - period * np.rint(difference / period) if period else difference
+
+    features, widths = len(command), len(BACKLASHES)
+    for agent in range(len(rows)):
+        kept, fresh = state[agent], rows[agent] <= 1
+        for f in range(features):
+            own, speeds = all_own[agent, :, f], all_speeds[agent, :, f]
+            gain, offset, period = constants[0, f], constants[1, f], constants[2, f]
+            asked = wrapped(commands[agent, command[f]] * gain + offset - previous[agent, f], period)
+            # Row 1 has the first command. The robot is taken to have rested until then.
+            for k in range(OWN_INPUTS):
+                own[k] = (asked if k < _READINGS else 0) if fresh else kept[k * features + f]
+            for k in range(SPEEDS):
+                speeds[k] = 0 if fresh else kept[(OWN_INPUTS + k) * features + f]
+            change = abs(wrapped(asked - own[0], period))
+            for k in range(RECENT_SPEED):
+                speeds[k] += speed_gains[k] * (change - speeds[k])
+            own[0], own[1] = asked, own[0]
+            own[2] += delays[0] * (asked - own[2])
+            own[3] += delays[0] * (own[2] - own[3])
+            for k in range(SMOOTH_COMMAND, _PLAY):
+                own[k] += delays[k - 3] * (asked - own[k])
+            for width in range(widths):
+                backlash = constants[3 + width, f]
+                own[_PLAY + width] = play = min(max(own[_PLAY + width], own[2] - backlash), own[2] + backlash)
+                for span in range(3):
+                    k = _SMOOTH_PLAY + span * widths + width
+                    own[k] += smoothing[span] * (play - own[k])
+
+            moves[agent, f] = move = wrapped(observed[agent, f] - previous[agent, f], period)
+            for k in range(_READINGS):
+                kept[k * features + f] = own[k] - move
+            for k in range(_READINGS, SHORT_AVERAGE):
+                kept[k * features + f] = (own[k - 1] if k > _READINGS else 0) - move
+            for k in range(SHORT_AVERAGE, OWN_INPUTS):
+                kept[k * features + f] = (own[k] - move) * (1 - smoothing[1 + k - SHORT_AVERAGE])
+            for k in range(SPEEDS):
+                gained = speed_gains[k] * (abs(move) - speeds[k]) if k >= RECENT_SPEED else 0
+                kept[(OWN_INPUTS + k) * features + f] = speeds[k] + gained
+
+
+@compiled
+def _advance_signals(
+    state: Floats2,
+    start: int,
+    commands: View2,
+    previous: View2,
+    rows: Rows,
+    bounds: Floats2,
+    smoothing: Floats1,
+    start_gains: Floats1,
+    shared: Floats2,
+    unrest: Floats2,
+) -> None:
+    """The signals are the commands, then the readings."""
+    signals, width = bounds.shape[1], commands.shape[1]
+    for agent in range(len(rows)):
+        kept, fresh, activity = state[agent, start:], rows[agent] <= 1, 0.0
+        for s in range(signals):
+            period, low, high = bounds[0, s], bounds[1, s], bounds[2, s]
+            now = commands[agent, s] if s < width else previous[agent, s - width]
+            change = now - kept[s]
+            change -= period * np.rint(change / period) if period else 0
+            kept[s] = now
+            for span in range(3):
+                lead = 0 if fresh else (1 - smoothing[span]) * (kept[(1 + span) * signals + s] + change)
+                kept[(1 + span) * signals + s] = shared[agent, (2 + span) * signals + s] = lead
+            shared[agent, s] = min(max(now, low), high)
+            shared[agent, signals + s] = min(max(now - kept[3 * signals + s], low), high)
+            activity += abs(kept[2 * signals + s]) * bounds[3, s]
+        unrest[agent, 0] = activity
+        for k in range(2):
+            unrest[agent, 1 + k] = math.exp(-rows[agent] * start_gains[k])

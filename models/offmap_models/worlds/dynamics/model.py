@@ -13,32 +13,25 @@ from itertools import islice
 
 import numpy as np
 import torch
-from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
 from offmap.errors import InputError
 from offmap.spaces import Spaces, Steps
-from offmap_models.networks.config import Layers, Stored
+from offmap_models.worlds.dynamics.config import (
+    DEGREES_OF_FREEDOM,
+    LARGEST_ERROR,
+    LARGEST_INPUT,
+    LEAST_LOG_SCALE,
+    LONGEST_DELAY,
+    REGIME_KEEP,
+    TRIAL_BIAS,
+    DynamicsConfig,
+)
 from offmap_models.worlds.family import Family, Fitted, Preset, Training
 from offmap_models.worlds.interface import Prediction, Sequences, TrainableWorldModel
 
-_DEGREES_OF_FREEDOM = 5.0
-# In usual changes. Without a floor, training spends the network on features that are already almost exact.
-_LEAST_LOG_SCALE = -4.5
-_LARGEST_INPUT = 10.0
-_LARGEST_ERROR = 1e4
-_LONGEST_DELAY = 4
-# In standard deviations of the feature.
-_TRIAL_BIAS = 0.1
-_REGIME_KEEP = 0.97
 _MEASURED_EPISODES = 500
-
-
-class DynamicsConfig(Stored):
-    units: PositiveInt
-    layers: Layers
-    regimes: Layers = 1
 
 
 class _Network(nn.Module):
@@ -69,7 +62,7 @@ class _Network(nn.Module):
         gains = self.gains(hidden).unflatten(1, (-1, action.shape[1]))
         mean = self.drift(hidden) + self.direct(inputs) + (gains * action[:, None]).sum(2) + self.lagged(earlier)
         spread = self.spread(torch.cat([hidden, action], 1))
-        return mean, _LEAST_LOG_SCALE + softplus(spread - _LEAST_LOG_SCALE - 1), gains
+        return mean, LEAST_LOG_SCALE + softplus(spread - LEAST_LOG_SCALE - 1), gains
 
     def shifts(self, inputs: Tensor, offsets: Tensor, action: Tensor) -> Tensor:
         """How the mean moves if each of the `offsets` is added to the inputs: [batch, offsets, features]."""
@@ -82,11 +75,13 @@ class _Network(nn.Module):
 class Dynamics(TrainableWorldModel):
     """An agent's state is [whether it has begun, its last observation, its last commands, each regime's misfit].
 
-    Each extra is [batch, regimes, ...]. `errors` are in units of `error_scales`, which are in the features' own. A
-    fault of size 1 would move the errors by a vector of some length, its *signal*; its *match* is the errors' part
-    along that vector. The faults are a dead `motor` (each alone, then all together if there are several), a `delay` of
-    1 to 4 steps, and a `bias` of one unit in each feature. `activity`, [batch, 1], is the largest change in a feature
-    or a command, in usual changes.
+    A fault of size 1 would move a step's standardised errors by some vector. Its length is the fault's *signal*, and
+    the errors' part along it is the fault's *match*. The extras `fault_signals` and `fault_matches` are [batch,
+    regimes, faults]. The faults are a dead motor (each alone, then all together if there are several), a delay of 1 to
+    4 steps, a bias of one unit in each feature, and a push of one unit in each feature's change, whose matches are the
+    errors themselves. `activity`, [batch, 1], is the largest change in a feature or a command, in usual changes.
+
+    On a CPU, `engines.dynamics` takes the place of `step`, and a test holds the two equal.
     """
 
     def __init__(self, spaces: Spaces, config: DynamicsConfig) -> None:
@@ -114,7 +109,7 @@ class Dynamics(TrainableWorldModel):
         return torch.cat([observation[name] for name in self._keys], -1)
 
     def _standard(self, observed: Tensor) -> Tensor:
-        return ((observed - self.centre) / self.deviation).clamp(-_LARGEST_INPUT, _LARGEST_INPUT)
+        return ((observed - self.centre) / self.deviation).clamp(-LARGEST_INPUT, LARGEST_INPUT)
 
     def _change(self, before: Tensor, after: Tensor) -> Tensor:
         change = (after - before)[:, : self._features]
@@ -147,55 +142,52 @@ class Dynamics(TrainableWorldModel):
         return torch.where(sequences.first[:, -1], 0, _misfit(errors, log_scale)).mean(), {}
 
     def initial_state(self) -> Tensor:
-        commands = (_LONGEST_DELAY + 1) * self.spaces.actions.width
+        commands = (LONGEST_DELAY + 1) * self.spaces.actions.width
         return self.centre.new_zeros(1 + self._inputs + commands + self.config.regimes)
 
     def step(
         self, state: Tensor, observation: Mapping[str, Tensor], action: Tensor, h: Tensor | None = None
     ) -> tuple[Tensor, Prediction]:
         width, regimes, observed = self.spaces.actions.width, self.config.regimes, self._joined(observation)
-        begun, before, earlier, misfits = state.split([1, self._inputs, (_LONGEST_DELAY + 1) * width, regimes], 1)
+        begun, before, earlier, misfits = state.split([1, self._inputs, (LONGEST_DELAY + 1) * width, regimes], 1)
         before = torch.where(begun > 0, before, observed)
         commands = torch.cat([action, earlier], 1).unflatten(1, (-1, width))
         inputs, change = self._standard(before), self._change(before, observed)
         each = [self._test(network, inputs, change, commands, begun) for network in self.networks]
-        extras = {name: torch.stack([tests[name] for tests in each], 1) for name in each[0]}
+        signals, matches = (torch.stack(part, 1) for part in zip(*each, strict=True))
         moves = torch.cat([change / self.usual_change, action - commands[:, 1]], 1)
-        extras["activity"] = moves.abs().amax(1, keepdim=True)
-        errors, scales = extras["errors"], extras["error_scales"]
+        extras = {"fault_signals": signals, "fault_matches": matches, "activity": moves.abs().amax(1, keepdim=True)}
+        errors, scales = matches[..., -self._features :], 1 / signals[..., -self._features :]
         likeliest = (misfits.argmin(1, keepdim=True) == torch.arange(regimes, device=state.device)).float()
         expected = observed[:, : self._features] - (likeliest[:, :, None] * errors * scales).sum(1)
-        misfits = _REGIME_KEEP * misfits + _misfit(errors, (scales / self.usual_change).log())
+        misfits = REGIME_KEEP * misfits + _misfit(errors, (scales / self.usual_change).log())
         state = torch.cat([torch.ones_like(begun), observed, commands[:, :-1].flatten(1), misfits], 1)
         parts = expected.split(list(self._vectors.values()), 1)
         return state, Prediction(expected=dict(zip(self._vectors, parts, strict=True)), extras=extras)
 
     def _test(
         self, network: nn.Module, inputs: Tensor, change: Tensor, commands: Tensor, begun: Tensor
-    ) -> dict[str, Tensor]:
-        """`commands` are [batch, steps back, actions]."""
+    ) -> tuple[Tensor, Tensor]:
+        """The faults' signals and matches. `commands` are [batch, steps back, actions]."""
         assert isinstance(network, _Network)
         mean, log_scale, gains = network(inputs, commands[:, 0], commands[:, 1])
         scales, lagged = log_scale.exp(), network.lagged.weight
-        errors = (begun * (change / self.usual_change - mean) / scales).clamp(-_LARGEST_ERROR, _LARGEST_ERROR)
+        errors = (begun * (change / self.usual_change - mean) / scales).clamp(-LARGEST_ERROR, LARGEST_ERROR)
         late = (commands[:, 1:-1] - commands[:, :1]) @ gains.transpose(1, 2) + (
             commands[:, 2:] - commands[:, 1:2]
         ) @ lagged.T
-        offsets = -_TRIAL_BIAS * torch.eye(self._features, self._inputs, device=inputs.device)
-        trial_biases = _TRIAL_BIAS * self.deviation[: self._features, None]
-        shifts = {"delay": late * self.measured, "bias": network.shifts(inputs, offsets, commands[:, 0]) / trial_biases}
+        offsets = -TRIAL_BIAS * torch.eye(self._features, self._inputs, device=inputs.device)
+        trial_biases = TRIAL_BIAS * self.deviation[: self._features, None]
+        shifts = [late * self.measured, network.shifts(inputs, offsets, commands[:, 0]) / trial_biases]
         if self.spaces.actions.kind == "continuous":
             lost = self.no_command - commands[:, :2]
             motors = (gains * lost[:, :1] + lagged * lost[:, 1:]).transpose(1, 2) * self.measured
             together = [motors.sum(1, keepdim=True)] if self.spaces.actions.width > 1 else []
-            shifts["motor"] = torch.cat([motors, *together], 1)
-        tests = {"errors": errors, "error_scales": scales * self.usual_change}
-        for fault, shift in shifts.items():
-            standard = shift / scales[:, None]
-            signal = standard.square().sum(2).sqrt()
-            tests[f"{fault}_match"] = (standard * errors[:, None]).sum(2) / signal.clamp(min=1e-12)
-            tests[f"{fault}_signal"] = signal * begun
-        return tests
+            shifts = [motors, *together, *shifts]
+        standard = torch.cat(shifts, 1) / scales[:, None]
+        signals = standard.square().sum(2).sqrt()
+        matches = (standard * errors[:, None]).sum(2) / signals.clamp(min=1e-12)
+        return torch.cat([signals * begun, 1 / (scales * self.usual_change)], 1), torch.cat([matches, errors], 1)
 
     def with_new_regime(self) -> "Dynamics":
         """A copy with one more network, which starts as the newest one and is the only one that `loss` trains."""
@@ -209,7 +201,7 @@ class Dynamics(TrainableWorldModel):
 
 def _misfit(errors: Tensor, log_scale: Tensor) -> Tensor:
     """The negative log-likelihood, less a constant."""
-    return ((_DEGREES_OF_FREEDOM + 1) / 2 * (1 + errors.square() / _DEGREES_OF_FREEDOM).log() + log_scale).sum(-1)
+    return ((DEGREES_OF_FREEDOM + 1) / 2 * (1 + errors.square() / DEGREES_OF_FREEDOM).log() + log_scale).sum(-1)
 
 
 def fit(training: Training) -> Fitted:

@@ -1,0 +1,1 @@
+"""A small probabilistic model of how vector observations change in one step."""
