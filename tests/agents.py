@@ -26,7 +26,8 @@ def feed(monitor, rows):
 
 
 def post_step(service, agent, action, observation, **more):
-    body = {"observation": observation.tolist(), "action": action, "first": action is None, **more}
+    """Without `max_gap`, unless it is given: most tests leave their agents in mid-episode."""
+    body = {"observation": observation.tolist(), "action": action, "first": action is None, "max_gap": None, **more}
     return service.http.post(f"/v1/agents/{quote(agent, safe='')}/steps", json=body)
 
 

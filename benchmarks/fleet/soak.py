@@ -32,7 +32,8 @@ def soak(service: Service, steps: Steps, agents: int, minutes: float, hz: float)
 
 def churn(service: Service, steps: Steps, ids: int) -> None:
     image = steps[0]["observation"]["image"]
-    request = service.http.build_request("POST", "/", json={"observation": image.tolist(), "first": True})
+    body = {"observation": image.tolist(), "first": True, "last": True}
+    request = service.http.build_request("POST", "/", json=body)
 
     def by_websocket(agent: str) -> None:
         with offmap.connect(

@@ -1,5 +1,8 @@
 """Agents that vanish, that share an id, or that ask for shadow mode."""
 
+import re
+import sys
+import time
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -9,6 +12,7 @@ import pytest
 from offmap.protocol import messages
 from offmap_service.stores.opening import open_store
 from tests.agents import episode, post_rows, post_step
+from tests.fleet.topology import ROOT
 from tests.servers import RawAgent, Service, wait_for
 
 
@@ -65,6 +69,58 @@ def test_a_new_process_is_halted_if_the_old_one_went_down_with_the_service(own, 
     own.start()
     verdict = post_rows(own, agent, episode(0))[0]
     assert verdict["halted"] and "vanished in mid-episode" in verdict["reason"]
+
+
+def test_an_http_agent_that_goes_quiet_in_mid_episode_is_halted(own, agent):
+    def post(name, **body):
+        return own.http.post(f"/v1/agents/{agent}-{name}/steps", json=body)
+
+    for name in ("ended", "closed"):
+        post(name, observation=[0, 0, 0], first=True, last=name == "ended", max_gap=2)
+    assert not post("closed", last=True).json()["halted"]
+    post_rows(own, f"{agent}-unlimited", episode(1), max_gap=None)
+    post_rows(own, f"{agent}-quiet", episode(1), max_gap=2)
+    [halt] = wait_for(lambda: own.halts(f"{agent}-quiet"))
+    assert (halt["cause"], halt["step"]) == ("unreachable", 1) and "no step for 2 s" in halt["reason"]
+    assert post_rows(own, f"{agent}-quiet", episode(0))[0]["halt_id"] == halt["id"]
+    assert not any(own.halts(f"{agent}-{name}") for name in ("ended", "closed", "unlimited"))
+
+    own.clear(halt["id"])
+    assert not post_rows(own, f"{agent}-quiet", episode(0), max_gap=1e-6)[0]["halted"]
+    assert post_rows(own, f"{agent}-quiet", episode(0))[0]["halted"]
+    assert [post("bad", observation=[0, 0, 0], max_gap=each).status_code for each in (0, "9", False)] == [422] * 3
+    post("default", observation=[0, 0, 0], first=True)
+    wait_for(lambda: stored_record(own, f"{agent}-default").max_gap == 10)
+
+
+def test_an_http_agent_that_is_killed_in_mid_episode_does_not_restart_free(own, agent):
+    rows = episode(1)
+    for name in ("here", "down"):
+        post_rows(own, f"{agent}-{name}", rows, instance="killed")
+    wait_for(lambda: post_step(own, f"{agent}-here", *rows[0], instance="next").is_success)
+    assert "vanished" in own.halts(f"{agent}-here")[0]["reason"]
+    post_rows(own, f"{agent}-nameless", rows[:1], max_gap=1)
+    wait_for(lambda: stored_record(own, f"{agent}-nameless").running)
+    own.kill()
+    time.sleep(1)
+    own.start()
+    assert "vanished" in post_rows(own, f"{agent}-down", rows[:1], instance="next")[0]["reason"]
+    assert "no step for 1 s" in post_rows(own, f"{agent}-nameless", rows[:1])[0]["reason"]
+
+
+def test_an_agent_that_answers_no_ping_has_vanished(toy, tmp_path):
+    class Impatient(Service):
+        def command(self):
+            patched = "from offmap_service.server import run; run._PING_SECONDS = 0.5; import offmap.__main__"
+            return [sys.executable, "-c", patched, *super().command()[3:]]
+
+    with Impatient(toy.model, folder=tmp_path) as service, RawAgent(service, "unplugged") as agent:
+        agent.step()
+        agent.socket.protocol.send_frame = lambda frame: None
+        assert wait_for(service.halts)[0]["agent"] == "unplugged"
+    # Earlier versions ignore the ping interval without a word.
+    [least] = re.findall(r'"uvicorn.*>=0\.(\d+)', (ROOT / "pyproject.toml").read_text())
+    assert int(least) >= 44
 
 
 def stored_record(service, agent):

@@ -21,6 +21,7 @@ from offmap_service.server.app import create_app
 from offmap_service.settings import Settings
 from offmap_service.steps import batcher
 from tests.agents import episode
+from tests.servers import fill_store
 
 POISON = 13.0
 
@@ -52,7 +53,7 @@ async def running(toy, tmp_path, **settings):
     async with service.running(), httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
 
         async def step(agent, value=0.0, first=True):
-            body = {"observation": [value, 0, 0], "action": 0, "first": first}
+            body = {"observation": [value, 0, 0], "action": 0, "first": first, "max_gap": None}
             return await http.post(f"/v1/agents/{agent}/steps", json=body)
 
         yield service, http, step
@@ -119,6 +120,23 @@ def test_short_lived_ids_leave_agents_histories_and_metrics_bounded(toy, tmp_pat
             assert (await step("halted")).json()["halted"]
             metrics = (await http.get("/metrics")).text
             assert metrics.count("offmap_agent_halted{") == 20 and 'offmap_agent_halted{agent="halted"' in metrics
+
+    asyncio.run(scenario())
+
+
+def test_agents_are_served_while_thousands_of_halts_are_listed(toy, tmp_path):
+    fill_store(tmp_path / "halts.db", 2000, active=2000)
+
+    async def scenario():
+        async with running(toy, tmp_path) as (service, http, _):
+            described, of_ids, between_turns = [], service.halt_views.of_ids, []
+            service.halt_views.of_ids = lambda ids: described.extend(ids) or of_ids(ids)
+            listing = asyncio.create_task(http.get("/v1/halts"))
+            while not listing.done():
+                await asyncio.sleep(0)
+                between_turns.append(len(described))
+                described.clear()
+            assert len(listing.result().json()) == sum(between_turns) == 2000 and max(between_turns) <= 500
 
     asyncio.run(scenario())
 

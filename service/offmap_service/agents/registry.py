@@ -62,7 +62,7 @@ class AgentRegistry:
         self.drop_history(session)
 
     def forget_quiet(self) -> None:
-        for session in [s for s in self._http.values() if s.idle_seconds > FORGET_SECONDS]:
+        for session in [s for s in self._http.values() if s.idle_seconds > max(FORGET_SECONDS, s.max_gap or 0)]:
             self.remove(session)
 
     def history(self, session: Session, entry_bytes: int) -> StepHistory:

@@ -75,10 +75,16 @@ class Session:
     seq: int | None = None
     checksum: int = 0
     sender: Sender = field(default_factory=Sender)
+    max_gap: float | None = None
+    """The seconds for which an HTTP agent may be quiet in mid-episode. A websocket client times its own loop."""
 
     @property
     def instance(self) -> str | None:
         return self.peer.hello.instance if self.peer else None
+
+    @property
+    def running(self) -> bool:
+        return not self.at_rest and self.held is None
 
     @property
     def step(self) -> int | None:
@@ -144,13 +150,14 @@ class Session:
             seen=self.last_seen,
             labels=self.labels,
             shadow=self.shadow,
-            continues=bool(hello and hello.continues),
-            # An HTTP agent need not say when it ends, so its silence is no reason to halt it.
-            running=bool(hello and not self.at_rest and self.held is None),
+            continues=hello.continues if hello else self.max_gap is None,
+            running=self.running,
             stopped=self.stopped or (hello is None and self.at_rest),
             confirmed=tuple(sorted(self.confirmed)),
             step=self.step,
             halt_id=hello.halt_id if hello else None,
+            http_instance=self.sender.instance,
+            max_gap=self.max_gap,
         )
 
     def reading(self, silent_seconds: float) -> Reading:

@@ -1,4 +1,7 @@
-"""Agents that leave without a clean close. They are listed as lost, and halted if they were in mid-episode."""
+"""Agents that leave without a clean close. They are listed as lost, and halted if they were in mid-episode.
+
+An HTTP agent has no connection to lose, so it has vanished once it has been quiet for its `max_gap`.
+"""
 
 import asyncio
 import heapq
@@ -8,8 +11,9 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from offmap.protocol.halt import Halt
+from offmap.protocol.halt import Halt, new_id
 from offmap_service.agents.fleet import FleetState
+from offmap_service.agents.registry import AgentRegistry
 from offmap_service.agents.session import Leaving, Session
 from offmap_service.errors import Unavailable
 from offmap_service.halts.manager import HaltManager
@@ -21,10 +25,14 @@ RETURN_SECONDS = 3.0
 """How long a client has to connect again before it counts as lost."""
 MAX_LOST = 10_000
 _GOODBYE_SECONDS = 1.0
+_REPLACED = "this agent's previous process vanished in mid-episode, or is still running"
 
 
 class LostAgents:
-    def __init__(self, store_sync: StoreSync, fleet: FleetState, halt_manager: HaltManager) -> None:
+    def __init__(
+        self, store_sync: StoreSync, registry: AgentRegistry, fleet: FleetState, halt_manager: HaltManager
+    ) -> None:
+        self._registry = registry
         self._store_sync = store_sync
         self._active_halts = store_sync.active_halts
         self._fleet = fleet
@@ -38,7 +46,8 @@ class LostAgents:
         if (how == "closed" and not (owes_stop and may_move)) or (how == "sent away" and not session.has_acted):
             self._fleet.remove(record)
         else:
-            self._fleet.put(replace(record, state="away", running=record.running and how == "dropped"))
+            told = how != "dropped" and session.peer is not None
+            self._fleet.put(replace(record, state="away", running=record.running and not told))
 
     async def predecessor(self, session: Session) -> AgentRecord | None:
         """The agent's record from before this session. A clean close at another replica is given time to arrive."""
@@ -54,7 +63,33 @@ class LostAgents:
 
     def replaced(self, record: AgentRecord, session: Session) -> None:
         if _is_replaced(record, session):
-            self._halt(record, "this agent's previous process vanished in mid-episode, or is still running")
+            self._halt(record, _REPLACED)
+        elif record.running and record.max_gap and time.time() - self._fleet.last_seen(record) > record.max_gap:
+            self._halt(record, _no_step_for(record.max_gap))
+
+    async def before_http_step(self, session: Session, instance: str | None) -> None:
+        """Halt the agent if this step comes too late, or from another process than its running episode's."""
+        if session.running and session.sender.instance not in (None, instance):
+            self._halt_here(session, _REPLACED)
+        elif not self._halt_if_quiet(session):
+            return
+        await self._halt_manager.await_disk()
+
+    def _halt_if_quiet(self, session: Session) -> bool:
+        if not (session.max_gap and session.running and session.idle_seconds > session.max_gap):
+            return False
+        self._halt_here(session, _no_step_for(session.max_gap))
+        return True
+
+    def _halt_here(self, session: Session, reason: str) -> None:
+        self._halt(replace(session.record(self._fleet.replica), halt_id=new_id()), reason)
+
+    def _check_http_agents(self) -> None:
+        for session in [each for each in self._registry.sessions.values() if each.max_gap and each.running]:
+            record = self._fleet.records.get(session.agent)
+            # Otherwise it has gone on at another replica.
+            if record and record.connection == session.connection and not session.turn.locked():
+                self._halt_if_quiet(session)
 
     async def dismiss(self, agents: Sequence[str], by: str, reason: str) -> list[str]:
         await self._fleet.refresh()
@@ -69,6 +104,7 @@ class LostAgents:
     async def keep_watching(self) -> None:
         while True:
             await asyncio.sleep(0.25)
+            self._check_http_agents()
             if self._store_sync.read_problem:
                 self._away_since.clear()  # No agent can connect meanwhile.
             elif self._overdue():
@@ -89,7 +125,8 @@ class LostAgents:
         return [
             record
             for record in absent
-            if record.replica in dead or now - self._away_since.get(record.connection, now) > RETURN_SECONDS
+            if record.replica in dead
+            or now - self._away_since.get(record.connection, now) > (record.max_gap or RETURN_SECONDS)
         ]
 
     async def _give_up(self, record: AgentRecord) -> None:
@@ -102,7 +139,7 @@ class LostAgents:
             return
         record = replace(record, state="lost", seen=self._fleet.last_seen(record))
         if record.running and not record.continues:
-            self._halt(record, "the agent vanished in mid-episode: its connection ended without a clean close")
+            self._halt(record, "the agent vanished in mid-episode, without a clean close")
             record = replace(record, running=False)
         self._fleet.put(record)
         self._store_sync.record(Event(kind="lost", by="offmap", reason="it left without closing", agent=record.agent))
@@ -131,4 +168,8 @@ class LostAgents:
 
 def _is_replaced(record: AgentRecord, session: Session) -> bool:
     """Whether another process has taken the id of one that was in mid-episode."""
-    return record.running and record.instance != session.instance
+    return record.running and (record.instance, record.http_instance) != (session.instance, session.sender.instance)
+
+
+def _no_step_for(seconds: float) -> str:
+    return f'the agent sent no step for {seconds:g} s, and had not ended its episode with "last": true'

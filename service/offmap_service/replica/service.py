@@ -65,7 +65,7 @@ class Service:
         self.fleet = FleetState(sync, self.registry, self.address, settings.silent_seconds)
         self.halt_manager = HaltManager(settings, sync, self.metrics)
         self.confirmations = Confirmations(sync, self.registry, self.fleet)
-        self.lost_agents = LostAgents(sync, self.fleet, self.halt_manager)
+        self.lost_agents = LostAgents(sync, self.registry, self.fleet, self.halt_manager)
         self.halt_views = HaltViews(sync, self.fleet, self.confirmations)
         self.batcher = Batcher(settings.max_queue, self.metrics.count_batch)
         self.processor = StepProcessor(self.batcher, self.active_halts, self.halt_manager, self.fleet, self.metrics)

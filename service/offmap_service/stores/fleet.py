@@ -31,6 +31,9 @@ class AgentRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     step: int | None = None
     halt_id: str | None = None
     """The id that the client will give its own halt for a lost connection."""
+    http_instance: str | None = None
+    max_gap: float | None = None
+    """The seconds for which an HTTP agent may be quiet in mid-episode."""
 
 
 class AgentChange(NamedTuple):

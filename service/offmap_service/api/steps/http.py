@@ -9,9 +9,10 @@ from typing import Any
 
 import pydantic_core
 from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, Field, StrictBool, ValidationError
+from pydantic import BaseModel, Field, StrictBool, ValidationError, model_validator
 from starlette.requests import ClientDisconnect
 
+from offmap.client.options import DEFAULT_MAX_GAP
 from offmap.errors import InputError, NotFinite, OffmapError
 from offmap.protocol.history import Entry, StepHistory
 from offmap.protocol.messages import Source
@@ -44,10 +45,26 @@ class StepRequest(BaseModel):
     model: str | None = Field(None, description="Needed with `first` if the service has several models.")
     seq: int | None = Field(None, ge=0, description="Counts up by one, so that retries and gaps are noticed.")
     time: float | None = Field(None, allow_inf_nan=False, description="The sensor's clock, in seconds.")
-    last: StrictBool = Field(False, description="Whether the episode ends here, so that silence is no loss.")
+    last: StrictBool = Field(False, description="Whether the episode ends here. It needs no `observation`.")
+    max_gap: float | None = Field(
+        DEFAULT_MAX_GAP,
+        gt=0,
+        strict=True,
+        allow_inf_nan=False,
+        description="Read with `first`: halt after this many seconds without a step. Null turns that off.",
+    )
     instance: str | None = Field(None, max_length=64, description="Random for each process, to notice a shared id.")
     shadow: StrictBool = Field(False, description="Read with `first`: report novelty, but do not halt for it.")
     labels: dict[str, str] = Field({}, description="Read with `first`: copied to the agent's halts.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _end_needs_no_observation(cls, body: Any) -> Any:
+        return {"observation": None} | body if isinstance(body, dict) and body.get("last") is True else body
+
+    @property
+    def only_ends(self) -> bool:
+        return self.last and self.observation is None and self.action is None and not self.first
 
     @property
     def source(self) -> Source:
@@ -94,6 +111,7 @@ async def _answer(service: Service, agent: str, request: Request, body: bytearra
     service.sockets.note(request.client, agent)
     async with session.turn:
         try:
+            await service.lost_agents.before_http_step(session, step.instance)
             _check_sender(service, session, step, request.client)
             await _take(service, session, step)
         except OffmapError as error:
@@ -148,6 +166,7 @@ async def _session(service: Service, agent: str, step: StepRequest) -> Session:
     session = service.registry.sessions.get(agent)
     if session is None or session.peer is not None:
         session = service.new_session(agent, step.model, step.labels, step.shadow)
+        session.sender.instance = step.instance
         before = await service.lost_agents.predecessor(session)
         if (other := service.registry.sessions.get(agent)) and other.peer is None:
             return other  # Another request has admitted it meanwhile.
@@ -171,6 +190,9 @@ def _check_sender(service: Service, session: Session, step: StepRequest, socket:
 
 
 async def _take(service: Service, session: Session, step: StepRequest) -> None:
+    if step.only_ends:
+        service.processor.rest(session)
+        return
     served = service.served_models.find(step.model or session.served.name)
     if step.first:
         service.check_options(session.agent, served, step.labels, step.shadow)
@@ -190,7 +212,7 @@ async def _take(service: Service, session: Session, step: StepRequest) -> None:
         if step.shadow != session.shadow:
             service.store_sync.record(own_shadow(session.agent, step.shadow))
             service.fleet.update(session, urgent=True)
-        session.labels, session.shadow = step.labels, step.shadow
+        session.labels, session.shadow, session.max_gap = step.labels, step.shadow, step.max_gap
         service.registry.drop_history(session)
     await _score(service, session, data)
     session.seq, session.checksum = step.seq, checksum
