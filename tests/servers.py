@@ -56,7 +56,9 @@ class Process:
 
     def start(self, wait=True):
         with self._log.open("a") as log:
-            environment = {**os.environ, "XDG_STATE_HOME": str(self.folder / "state"), **self.env}
+            # The fault handler makes a crash in a library's C code leave a trace in the log.
+            environment = os.environ | {"XDG_STATE_HOME": str(self.folder / "state"), "PYTHONFAULTHANDLER": "1"}
+            environment |= self.env
             self.process = subprocess.Popen(self.command(), stdout=log, stderr=log, env=environment, cwd=self.folder)
         return self.wait() if wait else self
 
@@ -76,6 +78,13 @@ class Process:
         if self.process is not None:
             self.process.kill()
             self.process.wait()
+
+    def abort(self):
+        """End it, and return its log, which for Python then has each thread's stack."""
+        self.process.send_signal(signal.SIGABRT)
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(10)
+        return self.log
 
     def terminate(self):
         """Send SIGTERM, and return the exit status."""

@@ -59,6 +59,13 @@ def test_mistakes_before_an_episode_raise_and_halt_nobody(service, agent, monito
     assert service.halts(agent) == []
 
 
+def test_a_model_with_one_key_takes_a_bare_array_but_no_other_key(service, agent):
+    with offmap.connect(service.url, agent=agent, **PATIENT) as monitor:
+        with pytest.raises(offmap.InputError, match='needs the observation key "state", but got "goal_position"'):
+            monitor.reset({"goal_position": np.zeros(3)})
+        assert monitor.reset(np.zeros(3)).kl == monitor.reset({"state": np.zeros(3)}).kl
+
+
 @pytest.mark.parametrize(
     ("options", "said"),
     [

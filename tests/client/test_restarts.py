@@ -104,6 +104,15 @@ def test_a_mark_that_a_power_cut_damaged_is_a_halt(tmp_path, content):
     assert [halt.cause for halt in file.active()] == ["unreachable"]
 
 
+def test_a_saved_halt_has_reached_the_disk_under_its_name(tmp_path, monkeypatch):
+    path, flushed = tmp_path / "halts.json", []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.append((os.fstat(descriptor).st_ino, path.exists())))
+    file = HaltFile("a", path)
+    file.save([Halt(agent="a", cause="novelty", reason="r", by="b")])
+    file.close(keep_mark=False)
+    assert flushed == [(path.stat().st_ino, False), (tmp_path.stat().st_ino, True)]
+
+
 def test_a_program_that_ends_lets_on_halt_finish(service, agent):
     assert run_agent(service, agent, "time.sleep(0.4)", "max_gap=0.2").stdout == "stopped\n"
 

@@ -145,7 +145,7 @@ class Drill:
             wait_for(condition, _PATIENCE_SECONDS, every=0.1)
         except AssertionError:
             stops = {worker.name: (worker.stop, worker.faults) for worker in self.workers}
-            replicas = [(each.process.poll(), is_ready(each), each.log[-2000:]) for each in self.rig.replicas]
+            replicas = [(each.process.poll(), is_ready(each), each.abort()[-8000:]) for each in self.rig.replicas]
             raise AssertionError(f"{otherwise}: {replicas=} {self.acknowledged=} {stops=} {self._stored()=}") from None
 
     def close(self):

@@ -187,6 +187,12 @@ def test_compose_mounts_what_exists_and_publishes_only_on_loopback(monkeypatch):
     assert Settings.read(host="0.0.0.0").store.startswith("redis://")
 
 
+def test_the_manual_publishes_a_containers_plain_http_only_on_loopback():
+    pages = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    published = re.findall(r"docker run .*?-p (\S+)", pages)
+    assert published and all(port.startswith("127.0.0.1:") for port in published)
+
+
 @pytest.mark.needs("docker-compose")
 def test_compose_takes_no_default_secret_with_a_real_host():
     def config(**variables):

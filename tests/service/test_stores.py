@@ -1,5 +1,6 @@
 """The contract that both stores keep, and the active halts above them."""
 
+import asyncio
 import os
 import shutil
 import sqlite3
@@ -23,7 +24,8 @@ from offmap_service.stores import base
 from offmap_service.stores.events import Event, Shadow, cleared, confirmed, raised
 from offmap_service.stores.fleet import AgentChange, AgentRecord, Report
 from offmap_service.stores.opening import default_store, open_store
-from tests.servers import Redis, free_port
+from offmap_service.stores.sqlite_file import SqliteFile
+from tests.servers import Redis, free_port, wait_for
 
 
 def halt(agent="arm", **more):
@@ -180,6 +182,37 @@ def test_a_sqlite_store_is_private_and_an_empty_file_is_no_store(tmp_path):
     old.write_bytes(b"")
     with pytest.raises(InputError, match="empty file"):
         open_store(str(old))
+
+
+def test_a_sqlite_commit_waits_for_the_drive_on_macos_too(tmp_path):
+    with closing(SqliteFile(tmp_path / "halts.db")) as file:
+        assert file.connection().execute("PRAGMA synchronous").fetchone() == (2,)
+        assert file.connection().execute("PRAGMA fullfsync").fetchone() == (1,)
+
+
+@pytest.mark.needs("redis-server")
+def test_a_new_replica_gives_the_others_time_to_fill_an_emptied_redis(redis_server):
+    async def open_replica():
+        opening = asyncio.create_task(new.open())
+        await asyncio.to_thread(wait_for, store.identity)
+        store.write([raised(fleet)])
+        await opening
+
+    redis_server.call("FLUSHALL")
+    with closing(open_store(redis_server.url)) as store:
+        fleet, new = halt("*"), StoreSync(store, ActiveHalts())
+        asyncio.run(open_replica())
+    assert new.read_problem is None and new.active_halts.of_fleet() == [fleet]
+
+
+@pytest.mark.needs("redis-server")
+def test_a_redis_socket_whose_replies_make_no_sense_is_not_used_again(redis_server):
+    redis_server.call("FLUSHALL")
+    with closing(open_store(redis_server.url)) as store:
+        store._redis.execute_command("MULTI")  # Every reply is now "QUEUED".
+        with pytest.raises(Unavailable):
+            store.count_active()
+        assert store.count_active() == 0
 
 
 def test_each_port_has_its_own_default_store_which_starts_with_the_old_shared_halts():

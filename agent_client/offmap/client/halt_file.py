@@ -108,7 +108,7 @@ class HaltFile:
             # Two monitors may have the same file, and neither may drop the other's halts.
             with FileLock(f"{self._path}.lock", _LOCK_SECONDS, mode=_PRIVATE):
                 halts = self._merged(self.halts | _read(self._path), changed)
-                write_atomically(self._path, _encode(list(halts.values())), _PRIVATE)
+                write_atomically(self._path, _encode(list(halts.values())), _PRIVATE, durably=True)
             self.halts = halts
 
     def try_to_save(self, changed: list[Halt]) -> bool:

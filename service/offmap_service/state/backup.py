@@ -78,7 +78,7 @@ class Backup:
 def _write(path: Path, halts: Iterable[Halt]) -> None:
     content = b"".join(encode(replace(halt, scores={})) + b"\n" for halt in halts)
     try:
-        write_atomically(path, content + b" " * _RESERVED_BYTES, mode=0o600)
+        write_atomically(path, content + b" " * _RESERVED_BYTES, mode=0o600, durably=True)
     except OSError:
         # Blocks that the file already has can be written on a full disk.
         used = len(path.read_bytes().rstrip(b" "))

@@ -7,7 +7,6 @@ from dataclasses import replace
 from typing import Any
 from urllib.parse import urlsplit
 
-import msgspec
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
@@ -106,8 +105,11 @@ class RedisStore:
     def _connection(self) -> Iterator[Any]:
         try:
             yield self._redis
-        except (redis.RedisError, OSError, msgspec.DecodeError) as error:
-            # After a failover, the open sockets lead to a server that is now read-only.
+        except InputError:
+            raise
+        except Exception as error:
+            # After a failover, the open sockets lead to a server that is now read-only. And the pool hands out
+            # its latest socket first, so one whose replies make no sense would otherwise be used for ever.
             self._redis.connection_pool.disconnect(inuse_connections=False)
             raise Unavailable(f"the store {self.name} failed: {error}") from error
 
