@@ -27,7 +27,7 @@ BUDGET = Budget(DEFAULT_RATE)
 
 def detectors(model: Model, episodes: Sequence[Episode]) -> dict[str, Detector]:
     """The rule as `offmap calibrate` fits it, and the same rule fitted without the linear prediction."""
-    full = calibrate_source(model, episodes, BUDGET)
+    full = calibrate_source(model, episodes, BUDGET).calibration
     crossed = cross_fit(open_engine(model, 0), model.spaces, episodes)
     kept = [index for index, spec in enumerate(crossed.specs) if spec.may_halt and spec.side != "linear"]
     specs = [crossed.specs[index] for index in kept]

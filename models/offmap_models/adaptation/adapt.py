@@ -26,7 +26,7 @@ from offmap_models.engines.eager import torch_device
 from offmap_models.logs.episode import Episode
 from offmap_models.monitoring.detector import Detector
 from offmap_models.storage.model_folder import Model, require_free
-from offmap_models.training.calibration import calibrate, calibrate_with_folds, require_catches
+from offmap_models.training.calibration import calibrate, calibrate_source, require_catches
 from offmap_models.training.choice import default_effort
 from offmap_models.training.cross_fitting import Fold
 from offmap_models.training.effort import Effort
@@ -121,7 +121,7 @@ def _check(parent: Model, regimes: Mapping[str, Regime], evidence: Evidence) -> 
 def _refitted(child: Model, regimes: Mapping[str, Regime], budget: Budget) -> _Made:
     """Each episode is reported on with sources that were fitted on other episodes."""
     episodes, identities = _pooled([regime.calibration for regime in regimes.values()])
-    calibration, folds = calibrate_with_folds(child, episodes, budget, regimes=identities)
+    calibration, folds = calibrate_source(child, episodes, budget, regimes=identities)
     child, held_out = replace(child, calibrations={"model": calibration}), {}
     for number, name in enumerate(regimes):
         own = [[run for run in fold.runs if run.regime == number] for fold in folds]

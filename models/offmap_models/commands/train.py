@@ -68,7 +68,7 @@ def train(
     from offmap_models.logs.summary import column_lines, gap_lines
     from offmap_models.storage.model_folder import require_free
     from offmap_models.training import fitting, training
-    from offmap_models.training.calibration import calibrate_with_folds, require_catches
+    from offmap_models.training.calibration import calibrate_source, require_catches
     from offmap_models.training.choice import default_arch, default_effort
     from offmap_models.training.effort import Effort
     from offmap_models.training.spaces import infer_spaces
@@ -119,7 +119,7 @@ def train(
             )
             return
         with training.weights_kept(model, out):
-            fitted, folds = calibrate_with_folds(model, held_out, budget)
+            fitted, folds = calibrate_source(model, held_out, budget)
         chosen = first = Candidate.drilled(replace(model, calibrations={"model": fitted}), folds, seed)
         if arch is None and (rival := try_dynamics(first.model, episodes, asked, folder / "rival", device, seed)):
             chosen = rival if rival.beats(first) else first

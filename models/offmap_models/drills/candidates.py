@@ -13,7 +13,7 @@ from offmap_models.drills.held_out import drill_all, of_folds
 from offmap_models.drills.log_drill import Drill
 from offmap_models.logs.episode import Episode
 from offmap_models.storage.model_folder import Model
-from offmap_models.training.calibration import calibrate_with_folds
+from offmap_models.training.calibration import calibrate_source
 from offmap_models.training.choice import default_effort, may_need_dynamics
 from offmap_models.training.cross_fitting import Fold
 from offmap_models.training.fitting import train
@@ -60,5 +60,5 @@ def try_dynamics(
     model = train(
         trained_on, first.spaces, preset, default_effort(preset, trained_on), folder, device=device, seed=seed
     )
-    calibration, folds = calibrate_with_folds(model, held_out, budget)
+    calibration, folds = calibrate_source(model, held_out, budget)
     return Candidate.drilled(replace(model, calibrations={"model": calibration}), folds, seed)

@@ -84,7 +84,7 @@ def _drill(model: Model, episodes: Sequence[Episode], device: str) -> dict[str, 
         if len(episodes) < _FEWEST_TO_CALIBRATE:
             return {}
         split = len(episodes) * 2 // 3
-        calibration = calibrate_source(model, episodes[:split], _TRIAL_BUDGET, device=device)
+        calibration = calibrate_source(model, episodes[:split], _TRIAL_BUDGET, device=device).calibration
         model, episodes = replace(model, calibrations={"model": calibration}), episodes[split:]
     try:
         return drill_all(find_held_out(model, episodes, device)[0], _TRIALS).caught()

@@ -52,12 +52,13 @@ def calibrate(
         raise InputError(problem if len(fresh) == len(episodes) else f"{problem} ({left_out})")
     if len(fresh) < len(episodes):
         logger.warning(left_out)
-    calibrations: dict[Source, Calibration] = {"model": calibrate_source(model, fresh, budget, 0, device, regimes)}
+    own = calibrate_source(model, fresh, budget, 0, device, regimes).calibration
+    calibrations: dict[Source, Calibration] = {"model": own}
     if any("h" in episode.columns for episode in fresh):
         if problem := _why_not_agents_h(model, fresh, device):
             logger.warning("not calibrated for an agent's own h: %s", problem)
         else:
-            calibrations["agent"] = calibrate_source(model, fresh, budget, model.h_size, device, regimes)
+            calibrations["agent"] = calibrate_source(model, fresh, budget, model.h_size, device, regimes).calibration
     return calibrations
 
 
@@ -73,17 +74,6 @@ def _why_not_agents_h(model: Model, episodes: Sequence[Episode], device: str) ->
 
 
 def calibrate_source(
-    model: Model,
-    episodes: Sequence[Episode],
-    budget: Budget,
-    h_size: int = 0,
-    device: str = "cpu",
-    regimes: Sequence[set[str]] = (),
-) -> Calibration:
-    return calibrate_with_folds(model, episodes, budget, h_size, device, regimes).calibration
-
-
-def calibrate_with_folds(
     model: Model,
     episodes: Sequence[Episode],
     budget: Budget,

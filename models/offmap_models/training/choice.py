@@ -6,7 +6,8 @@ import numpy as np
 
 from offmap.spaces import Spaces
 from offmap_models.logs.episode import Episode
-from offmap_models.scores.joints.fitting import drivers_of, suits
+from offmap_models.scores.features import feature_keys
+from offmap_models.scores.joints.fitting import MOST_FEATURES, drivers_of, suits
 from offmap_models.storage.model_folder import Model
 from offmap_models.training.effort import Effort
 from offmap_models.training.image_keys import needs_encoder
@@ -18,12 +19,17 @@ _ROWS_AN_UPDATE, _FEWEST_UPDATES, _MOST_UPDATES = 12, 500, 4000
 
 
 def default_arch(spaces: Spaces, episodes: Sequence[Episode]) -> str:
-    """A network that learns from scratch is for a simulator's pictures, and for what the joints' scores cannot take."""
+    """An RSSM is for a simulator's pictures, and for what neither the joints' scores nor a dynamics model can take."""
     if needs_encoder(spaces):
         return "pretrained"
-    vectors = all(key.kind == "vector" for key in spaces.observations.values())
+    if any(key.kind != "vector" for key in spaces.observations.values()):
+        return "small"
+    lengths, features = np.array([episode.rows for episode in episodes]), len(feature_keys(spaces))
     # Each fold must suit them too.
-    return "none" if vectors and suits(spaces, np.array([episode.rows for episode in episodes]), 0.75) else "small"
+    if suits(spaces, lengths, 0.75):
+        return "none"
+    # Up to half of the rows are held out.
+    return "dynamics" if lengths.sum() >= 2 * _FEWEST_DYNAMICS_ROWS and features <= MOST_FEATURES else "small"
 
 
 def may_need_dynamics(first: Model, training: Sequence[Episode]) -> bool:

@@ -87,7 +87,7 @@ def without_specs(path):
 
 def assert_the_service_would_agree(folder, arch="small"):
     model, scores = open_model(folder / arch / "model"), Scores.open(folder / arch / "scores.npz")
-    calibration = calibrate_source(model, find_episodes([folder / "episodes/calibration"]), Budget(0.2))
+    calibration = calibrate_source(model, find_episodes([folder / "episodes/calibration"]), Budget(0.2)).calibration
     detector, ours = Detector(replace(model, calibrations={"model": calibration})), next(methods(scores, 0.2))
     live = [each.fired.tolist() for each in replay_with(detector, find_episodes([folder / "episodes/dead"]))]
     assert [each.fired.tolist() for each in ours.decide(scores.groups["dead"])] == live

@@ -103,7 +103,7 @@ def measure(folder: Path, episodes: int, rate: float, seed: int) -> Result:
     torch.manual_seed(seed)
     with TemporaryDirectory() as logs:
         runs = _record(Path(logs), agent, _seeds(seed, 1, episodes))
-        calibration = calibrate_source(model, find_episodes([Path(logs)]), Budget(rate), model.h_size)
+        calibration = calibrate_source(model, find_episodes([Path(logs)]), Budget(rate), model.h_size).calibration
     detector = Detector(model.save(model.folder, {"agent": calibration}), "agent")
     drill = Drill(detector, lambda env, seed: agent, SUITES["doorkey"].window, None, seed, agent.observe)
     novel = {name: doorkey.make(name) for name in doorkey.NOVELTIES}

@@ -48,7 +48,7 @@ def offmap_detector(spaces: Spaces, episodes: Sequence[Episode], rate: float) ->
     training, held_out = hold_out(episodes, budget) if preset.learns else ([], list(episodes))
     with TemporaryDirectory() as folder:
         model = fitting.train(training, spaces, preset, Effort(_NETWORK_MINUTES), Path(folder))
-        yield Detector(replace(model, calibrations={"model": calibrate_source(model, held_out, budget)}))
+        yield Detector(replace(model, calibrations={"model": calibrate_source(model, held_out, budget).calibration}))
 
 
 def baselines(spaces: Spaces, episodes: Sequence[Episode], rate: float) -> dict[str, Baseline]:

@@ -14,7 +14,7 @@ from offmap_models.scores.source import Fit, Run
 
 SETTLING_ROWS = 10
 """The averages need this long to forget that the robot was taken to be at rest."""
-_MOST_FEATURES = 512
+MOST_FEATURES = 512
 _FEWEST_ROWS, _SHORTEST_RUN = 500, 40
 _PIECE_ROWS, _MOST_STEPPED_ROWS = 500, 60_000
 _MOST_ROWS, _MOST_VALUES = 12_000, 30_000_000
@@ -51,7 +51,7 @@ def applies(spaces: Spaces, nominal: Sequence[Run]) -> bool:
 def suits(spaces: Spaces, lengths: Array, share: float = 1) -> bool:
     """Whether a `share` of episodes with these lengths is enough to fit on."""
     enough = share * lengths.sum() >= _FEWEST_ROWS and np.median(lengths) >= _SHORTEST_RUN * at.stretch(spaces.rate)
-    return bool(enough and 0 < len(feature_periods(spaces)) <= _MOST_FEATURES)
+    return bool(enough and 0 < len(feature_periods(spaces)) <= MOST_FEATURES)
 
 
 def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
