@@ -1,6 +1,7 @@
 """Nothing moves that should not: after a pause, an interruption or a fork, or while `on_halt` is still at work."""
 
 import asyncio
+import inspect
 import itertools
 import signal
 import subprocess
@@ -17,6 +18,7 @@ from offmap.client import monitor as blocking_client
 from offmap.client.network.thread import network_thread
 from offmap.client.options import Options
 from offmap.protocol.finding import Finding
+from offmap_models import LocalMonitor
 from tests.agents import PATIENT, episode, feed, in_forked_child
 from tests.servers import wait_for
 from tests.toy import ToyEnv
@@ -36,7 +38,8 @@ def test_an_unusable_action_is_not_run(service, agent, action, said):
 
 
 def test_a_single_agent_has_a_gap_limit_by_default():
-    assert 0 < Options(agent="a").max_gap <= 10
+    for takes_it in (Options, offmap.connect, LocalMonitor):
+        assert inspect.signature(takes_it).parameters["max_gap"].default == 10
 
 
 def test_waiting_for_a_verdict_is_no_gap(service, agent):

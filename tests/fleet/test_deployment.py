@@ -181,6 +181,7 @@ def test_compose_mounts_what_exists_and_publishes_only_on_loopback(monkeypatch):
     for each in services.values():
         assert all(port["host_ip"] == "127.0.0.1" for port in each.get("ports", []))
         assert all((ROOT / mount["source"]).exists() for mount in each.get("volumes", []) if mount["type"] == "bind")
+        assert "demo-" not in str([each.get("entrypoint"), each.get("command")]), "a secret is an argument"
     for name, value in services["replica-1"]["environment"].items():
         assert name.removeprefix("OFFMAP_").lower() in Settings.model_fields
         monkeypatch.setenv(name, value)
