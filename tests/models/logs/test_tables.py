@@ -81,6 +81,12 @@ SAVED_AS = {
     "alternating": "\n".join([HEADER, *(LINES[index] for index in (0, 3, 1, 4, 2))]),
     "no last action": CLEAN.replace("1.75,2", "1.75,"),
     "no first action": "step,x,speed,action\n0,.5,-1.25,\n1,1.5,.25,1\n2,2.5,1.75,0\n0,3.5,2.25,\n1,4.5,3.75,2",
+    "totals": CLEAN + "\nTotal,,12.5,6.75,6,5\n,Average:,2.5,1.35,1.2,1\n",
+    "notes that look like totals": f"note,{HEADER}\n"
+    + "".join(f"max,{line}\n" for line in LINES[:2])
+    + "".join(f"ok,{line}\n" for line in LINES[2:4])
+    + f"max,{LINES[4]}\n",
+    "padded ids": CLEAN.replace("\n0,", "\nrun a,").replace("run a,1", "run\xa0a\0,1"),
     "more columns": f"note,load,{HEADER}\n" + "".join(f'"a, ""b""",7,{line}\n' for line in LINES),
 }
 
@@ -88,6 +94,21 @@ SAVED_AS = {
 @pytest.mark.parametrize("variant", SAVED_AS)
 def test_a_table_as_people_save_it_gives_the_clean_result(tmp_path, variant):
     assert read(saved(tmp_path, SAVED_AS[variant])) == EXPECTED
+
+
+@pytest.mark.parametrize("written", ["-1,234,500.5", "-1.234.500,5", "\u22121\xa0234\xa0500,5", "-1'234'500.5"])
+@pytest.mark.parametrize("table", [CLEAN.replace(",", ";"), GERMAN])
+def test_grouped_digits_are_read_where_they_can_mean_one_number(tmp_path, table, written):
+    assert read(saved(tmp_path, table.replace("0;0;0,5", "0;0;0.5").replace("0.5", written)))[0][0][0][0] == -1234500.5
+
+
+def test_json_lines_as_people_save_them(tmp_path):
+    lines = list(map(json.dumps, RECORDS))
+    for content in ("\r".join(lines), json.dumps(RECORDS, indent=2), "\ufeff" + "\r\n\r\n".join(lines)):
+        assert read(saved(tmp_path, content, "log.jsonl")) == EXPECTED
+    for number, flawed in [(1, "# run 3"), (3, lines[2][:20]), (4, str(RECORDS[3]))]:
+        with pytest.raises(InputError, match=f"line {number} is not one whole JSON object"):
+            read(saved(tmp_path, "\n".join([*lines[: number - 1], flawed, *lines[number:]]), "log.jsonl"))
 
 
 @pytest.mark.parametrize(

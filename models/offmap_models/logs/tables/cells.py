@@ -21,6 +21,11 @@ _NUMERAL = re.compile(
     r"[\W_]*\d+([\s.,'\u2019]\d{2,3}(?=\W))*([\s.,'\u2019]\d*)?(e[+-]?\d+)?\D{0,6}|\s*(true|false|[+-]?inf)\s*", re.I
 )
 _DOTTED_DATE = re.compile(r"\s*\d\d?\.\d\d?\.\d\d(\d\d)?\s*")
+# Digits in groups, where the form itself shows which mark is the decimal one. 1,200 and 1.200 do not.
+_GROUPED = re.compile(
+    r"(?P<whole>[+-]?[1-9]\d{0,2}(?P<mark>[.,'\u2019\xa0\u202f])\d{3}(?:(?P=mark)\d{3})*)"
+    r"(?:(?!(?P=mark))[.,](?P<fraction>\d+))?"
+)
 _PRINTED_NUMBER = re.compile(r"(?:tensor|array|np\.\w+)\(([^,\[\]()]+)(?:,\s*\w+=[^()]*)?\)")
 _PRINTED_ARRAY = re.compile(r"(?:array\('\w',\s*|array\(|tensor\()?(\[.*\]|\(.*,.*\))(?:,\s*\w+=[^()]*)?\)?", re.S)
 
@@ -123,6 +128,9 @@ def _from_text(text: str, comma: bool) -> float | list[float]:
     # An accountant's (1,5) is no list.
     if (printed := _PRINTED_ARRAY.fullmatch(text)) and not (comma and text.startswith("(")):
         return [float(_WORDS.get(part.lower(), part)) for part in _parts(printed[1])]
+    text = text.replace("\N{MINUS SIGN}", "-")
+    if (grouped := _GROUPED.fullmatch(text)) and (grouped["fraction"] or grouped["mark"] not in ".,"):
+        return float(f"{grouped['whole'].replace(grouped['mark'], '')}.{grouped['fraction'] or 0}")
     if comma and "." in text:
         raise ValueError(text)
-    return float((text.replace(",", ".") if comma else text).replace("\N{MINUS SIGN}", "-"))
+    return float(text.replace(",", ".") if comma else text)

@@ -1,6 +1,7 @@
 """A CSV file's rows. DuckDB finds the separator and the decimal mark; offmap says which line is the header."""
 
 import codecs
+import logging
 import re
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
@@ -14,6 +15,8 @@ from offmap_models.logs.tables.queries import LONGEST_LINE, Row, batched, litera
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
 
+logger = logging.getLogger(__name__)
+
 _LINES_ABOVE_HEADER = 50
 _UNIT_ROWS = 2
 _WIDE = 100
@@ -26,6 +29,8 @@ _AS_TEXT = (
     "auto_detect=false, header=false, hive_partitioning=false, null_padding=true, nullstr='\u2400', parallel=false"
 )
 _MAY_BE_THOUSANDS = re.compile(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")
+_SUMMARY = re.compile(r"\s*((grand |sub)?totals?|sum|average|avg|mean|median|min|max|count|std|stdev):?\s*", re.I)
+_SUMMARY_ROWS = 10
 
 
 def csv_batches(
@@ -42,7 +47,7 @@ def csv_batches(
     if (header := next(rows, None)) is None:
         return
     names = _names(header.cells[:-1])
-    rows = _even((Row(number - header.number, cells) for number, cells in rows), names)
+    rows = _even(_without_summary((Row(number - header.number, cells) for number, cells in rows), path), names)
     opening = list(islice(rows, _UNIT_ROWS + 1))
     units = _unit_rows(opening, names)
     comma = None
@@ -115,6 +120,21 @@ def _with_unnamed(names: list[str]) -> list[str]:
     """Columns without a name, such as pandas' index, are named by their place."""
     last = max((index for index, name in enumerate(names) if name), default=0)
     return [name or f"unnamed column {index + 1}" for index, name in enumerate(names[: last + 1])]
+
+
+def _without_summary(rows: Iterator[Row], path: Path) -> Iterator[Row]:
+    """A spreadsheet's totals below the data are no step. Such a word anywhere else is an ordinary label."""
+    held: list[Row] = []
+    for row in rows:
+        if len(held) < _SUMMARY_ROWS and _SUMMARY.fullmatch(next(cell for cell in row.cells if not is_blank(cell))):
+            held.append(row)
+        elif held:
+            yield from chain(held, [row], rows)
+            return
+        else:
+            yield row
+    if held:
+        logger.warning("%s: left out the summary from data row %d on", path, held[0].number)
 
 
 def _even(rows: Iterator[Row], names: list[str]) -> Iterator[Row]:

@@ -1,5 +1,6 @@
 """The cells of a CSV, Parquet or JSON Lines file, streamed by DuckDB."""
 
+import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +17,7 @@ _KINDS = {".csv": "CSV", ".tsv": "CSV", ".parquet": "Parquet", ".jsonl": "JSON L
 _MEGABYTES = 256
 # Types come from every line: a column that begins with whole numbers would be rounded further down.
 _JSON_LINES = (
-    "format='newline_delimited', sample_size=-1, map_inference_threshold=-1, field_appearance_threshold=0, "
+    "format='auto', sample_size=-1, map_inference_threshold=-1, field_appearance_threshold=0, "
     f"maximum_object_size={LONGEST_LINE}"
 )
 
@@ -38,7 +39,20 @@ def batches(connection: "DuckDBPyConnection", path: Path, is_header: Callable[[l
         # The rest of DuckDB's message suggests options that only its own users have.
         cause = " ".join(str(error).partition("Possible")[0].partition("Try ")[0].split())
         cause = cause.replace(f' in file "{path.absolute()}"', "").removeprefix("Invalid Input Error: ")
+        if "Malformed JSON" in cause:
+            cause = _malformed_line(path) or cause
         raise InputError(f"it cannot be read as {kind}: {cause:.400}") from error
+
+
+def _malformed_line(path: Path) -> str | None:
+    """DuckDB names the line after it."""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
+            try:
+                json.loads(line.strip() or "{}")
+            except (ValueError, RecursionError):
+                return f"line {number} is not one whole JSON object: it begins with {line.strip()!r:.40}"
+    return None
 
 
 def _typed(connection: "DuckDBPyConnection", path: Path, kind: str) -> Iterator[Batch]:

@@ -104,7 +104,7 @@ class MarkerScan:
             cells, role = batch.cells[name], self._roles[name]
             if role in IDS:
                 known = self._ids[name]
-                codes = [-1 if is_blank(cell) else known.setdefault(str(cell).strip(), len(known)) for cell in cells]
+                codes = [-1 if is_blank(cell) else known.setdefault(_label(cell), len(known)) for cell in cells]
                 parts.append(np.array(codes, np.int32))
                 require_few_episodes(len(known))
             elif name in self._texts:
@@ -165,6 +165,11 @@ class MarkerScan:
         """A row's values in the id columns, the environment's first. For use after `markers`."""
         names = sorted(self._labels, key=lambda name: self._roles[name] != Role.STREAM)
         return tuple(self._labels[name][self._values[name][row]] for name in names)
+
+
+def _label(cell: Any) -> str:
+    """Padding and no-break spaces make no new id."""
+    return " ".join(str(cell).rstrip("\0").split())
 
 
 def _numeric(batch: Batch, name: str, wholly: bool = False) -> bool:
