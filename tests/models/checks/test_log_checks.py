@@ -128,10 +128,11 @@ def test_shifted_actions_stop_a_fit_until_the_timing_is_stated(cli, toy, tmp_pat
     logs.mkdir()
     for index, episode in enumerate(moved(find_episodes([toy.episodes])[-24:], -1)):
         np.savez(logs / f"{index}.npz", **arrays_of(episode))
-    for command in (["train"], ["calibrate", toy.model], ["adapt", toy.model, "--keep", toy.episodes]):
-        refused = cli(*command, logs, "--out", out)
+    adapt = ["adapt", toy.model, "--keep", toy.episodes, "--updates", 1]
+    for command in (["train", "--arch", "none"], ["calibrate", toy.model], adapt):
+        refused = cli(*command, logs, "--out", out, "--false-halt-rate", 0.2)
         assert (refused.status, out.exists()) == (2, False)
-        assert "pass --action-timing next" in refused.err
+        assert "pass --action-timing next" in refused.err.splitlines()[-1]
     looked = cli("inspect", logs)
     assert looked.status == 0
     assert "pass --action-timing next" in looked.err
