@@ -6,22 +6,27 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.servers import wait_for
+
 expect.set_options(timeout=30_000)
+FIREFOX = os.environ.get("BROWSER") == "firefox"
 
 
-def launch(playwright):
-    if os.environ.get("BROWSER") == "firefox":
+def launch(playwright, downloads=None):
+    if FIREFOX:
         # This channel drives an unpatched Firefox. Debian's needs playwright 1.58: 1.66 sends a command that it lacks.
-        # It cannot tap, and does not report a download.
-        return playwright.firefox.launch(channel="moz-firefox", executable_path=shutil.which("firefox"))
+        folder = {"browser.download.folderList": 2, "browser.download.dir": str(downloads)} if downloads else {}
+        return playwright.firefox.launch(
+            channel="moz-firefox", executable_path=shutil.which("firefox"), firefox_user_prefs=folder
+        )
     return playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
 
 
 # Not for the whole session: while Playwright runs, its event loop keeps other tests from starting theirs.
 @pytest.fixture(scope="module")
-def browser():
+def browser(tmp_path_factory):
     with sync_playwright() as playwright:
-        yield launch(playwright)
+        yield launch(playwright, tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture
@@ -48,6 +53,23 @@ def heading(page):
 
 def press(page, name):
     page.get_by_role("button", name=name).click()
+
+
+def tap(locator):
+    """In Firefox, Playwright's `tap` does nothing."""
+    locator.click() if FIREFOX else locator.tap()
+
+
+def download(page, button, tmp_path_factory):
+    """The .npz file that `button` saves. In Firefox, Playwright does not report it."""
+    if FIREFOX:
+        press(page, button)
+        return wait_for(lambda: [each for each in tmp_path_factory.getbasetemp().glob("*.npz") if each.stat().st_size])[
+            0
+        ]
+    with page.expect_download() as started:
+        press(page, button)
+    return started.value.path()
 
 
 def send_form(page, by="ana", reason="checked", outcome=None):

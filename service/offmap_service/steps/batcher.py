@@ -75,9 +75,8 @@ class Batcher:
         outcomes = score([(job.position, job.data) for job in jobs])
         if len(jobs) == 1:
             # Any other engine runs a model's own Python, or waits for a device, and might hang.
-            self._quick[detector] = (
-                detector.scorer.engine.name == "onnx" and time.perf_counter() - started < _QUICK_SECONDS
-            )
+            safe = detector.scorer.engine.name in ("onnx", "compiled", "none")
+            self._quick[detector] = safe and time.perf_counter() - started < _QUICK_SECONDS
         return outcomes
 
     def _work(self) -> None:

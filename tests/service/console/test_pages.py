@@ -17,7 +17,7 @@ from offmap_models.drills.playing import play
 from offmap_models.lab import doorkey
 from offmap_models.lab.catalog import make_policy
 from tests.agents import PATIENT, episode, feed, post_rows
-from tests.browser import complete_form, cut_or_overflowing, heading, press, send_form
+from tests.browser import complete_form, cut_or_overflowing, download, heading, press, send_form, tap
 from tests.servers import Service, fill_store, wait_for
 
 pytestmark = pytest.mark.needs("chromium")
@@ -144,12 +144,10 @@ def test_only_the_picked_halts_are_cleared_and_the_rest_stay_in_view(page, servi
     expect(page.locator(".halts td.name a")).to_have_text(["south-1", "north-3"])
 
 
-def test_the_evidence_is_downloaded(page, service, connect):
+def test_the_evidence_is_downloaded(page, service, connect, tmp_path_factory):
     _, verdicts = connect("saved", episode(2, broken_at=2))
     page.goto(f"{service.url}/#/halt/{verdicts[-1].halt_id}")
-    with page.expect_download() as download:
-        press(page, "Download evidence")
-    with np.load(download.value.path()) as evidence:
+    with np.load(download(page, "Download evidence", tmp_path_factory)) as evidence:
         assert len(evidence["action"]) == 3
 
 
@@ -230,7 +228,7 @@ def test_a_tapped_chart_follows_the_slider_again(page, service, connect):
     page.goto(f"{service.url}/#/halt/{verdicts[-1].halt_id}")
     chart = page.locator(".chart", has_text="Nearness to a halt")
     at_the_halt = chart.locator(".legend").text_content()
-    chart.locator(".u-over").tap()
+    tap(chart.locator(".u-over"))
     expect(page.locator(".slider b")).to_have_text("Step 4")
     expect(chart.locator(".place")).to_have_text("step 4")
     page.get_by_role("slider").press("End")
