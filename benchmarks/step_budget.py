@@ -1,11 +1,11 @@
 """Whether `--steps-between-false-halts N` keeps its word, on long nominal streams.
 
-Each calibration has a log of its own, and all of them watch the same fresh steps. A halt resets the monitor, and the
-stream runs on. Further halts within 200 steps of the same episode belong to the same event, and are not counted.
+Each log gives one model, with a calibration for each budget, which watch their own share of the fresh steps. The stream
+and the monitor run on after a halt. Further halts within 200 steps of the same episode belong to the same event.
 """
 
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import redirect_stdout
 from io import StringIO
 from itertools import count, islice
@@ -83,7 +83,7 @@ STREAMS: dict[str, Callable[[int, np.random.Generator], Rows]] = {
 }
 
 
-def calibrated(name: str, rows: int, budget: float, seed: int, folder: Path) -> Detector:
+def calibrated(name: str, rows: int, budgets: Sequence[float], seed: int, folder: Path) -> list[Detector]:
     """DoorKey uses the shipped model. The others get what `offmap train` makes by default."""
     logged = zip(*islice(STREAMS[name](1, np.random.default_rng([1, seed])), rows), strict=True)
     seen, action, first = map(np.concatenate, logged)
@@ -92,47 +92,50 @@ def calibrated(name: str, rows: int, budget: float, seed: int, folder: Path) -> 
         np.savez(
             logs / f"{number:06}.npz", **{"image" if name == "doorkey" else "state": seen[part]}, action=action[part]
         )
-    command = ["calibrate", "doorkey"] if name == "doorkey" else ["train", "--seed", seed]
-    arguments = [*command, logs, "--out", folder / "model", "--steps-between-false-halts", budget]
-    with redirect_stdout(StringIO()):
-        offmap.main(list(map(str, arguments)), standalone_mode=False)
-    return Detector(open_model(folder / "model"))
+    command, detectors = ["calibrate", "doorkey"] if name == "doorkey" else ["train", "--seed", seed], []
+    for number, budget in enumerate(budgets):
+        arguments = [*command, logs, "--out", folder / str(number), "--steps-between-false-halts", budget]
+        with redirect_stdout(StringIO()):
+            offmap.main(list(map(str, arguments)), standalone_mode=False)
+        command = ["calibrate", folder / "0"]
+        detectors.append(Detector(open_model(folder / str(number))))
+    return detectors
 
 
-def false_halts(detectors: list[Detector], stream: Rows) -> list[int]:
-    states = [np.tile(detector.initial_state(), (_AGENTS, 1)) for detector in detectors]
-    rows, halts = np.zeros((len(detectors), _AGENTS), int), [0] * len(detectors)
-    muted = np.zeros_like(rows)
+def false_halts(detectors: list[Detector], stream: Rows) -> Array:
+    """The detectors differ only in their limits, so the first one's scores serve them all."""
+    scoring, rules = detectors[0], [detector.calibrated for detector in detectors]
+    states, rows = np.tile(scoring.initial_state(), (_AGENTS, 1)), np.zeros(_AGENTS, int)
+    sums = [np.zeros((_AGENTS, rule.memory_size)) for rule in rules]
+    muted, halts = np.zeros((len(rules), _AGENTS), int), np.zeros(len(rules), int)
     for seen, action, first in stream:
-        muted -= 1
-        rows[:, first] = muted[:, first] = 0
-        for number, detector in enumerate(detectors):
-            steps = detector.model.spaces.pack_rows({"": seen}, action, first=False)
-            decided = detector.step(states[number], steps, rows[number])
-            halted = decided.fired | decided.invalid
-            states[number], rows[number] = decided.states, np.where(halted, 0, rows[number] + 1)
-            counted = halted & (muted[number] <= 0)
-            halts[number], muted[number, counted] = halts[number] + int(counted.sum()), _EVENT_STEPS
+        rows[first] = muted[:, first] = 0
+        decided = scoring.step(states, scoring.model.spaces.pack_rows({"": seen}, action, first=False), rows)
+        for number, rule in enumerate(rules):
+            sums[number], fired = rule.update(sums[number] * ~first[:, None], decided.scores, rows)
+            counted = (fired | decided.invalid) & (muted[number] <= 0)
+            halts[number], muted[number, counted] = halts[number] + counted.sum(), _EVENT_STEPS
+        states, rows, muted = decided.states, rows + 1, muted - 1
     return halts
 
 
 @click.command()
 @click.argument("names", metavar="[STREAM]...", nargs=-1, type=click.Choice(list(STREAMS)))
 @click.option("--budget", "budgets", type=float, multiple=True, default=[1e5, 1e6], help="Repeatable.")
-@click.option("--rows", default=50_000, help="Of each calibration's log.")
-@click.option("--steps", type=float, default=1e7, help="Fresh ones, for each calibration.")
-@click.option("--calibrations", default=3)
-def main(names: tuple[str, ...], budgets: tuple[float, ...], rows: int, steps: float, calibrations: int) -> None:
+@click.option("--rows", default=50_000, help="Of each log.")
+@click.option("--steps", type=float, default=1.2e7, help="Fresh ones, for each stream.")
+@click.option("--log", "seeds", type=int, multiple=True, default=[2, 3, 4], help="Its seed. 0 and 1 informed the rule.")
+def main(names: tuple[str, ...], budgets: tuple[float, ...], rows: int, steps: float, seeds: tuple[int, ...]) -> None:
     for name in names or ("pendulum", "cartpole", "servos"):
-        cases = [(budget, seed) for budget in budgets for seed in range(calibrations)]
-        with tempfile.TemporaryDirectory() as folder:
-            detectors = [calibrated(name, rows, *case, Path(folder, str(i))) for i, case in enumerate(cases)]
-            stream = islice(STREAMS[name](_AGENTS, np.random.default_rng(0)), int(steps) // _AGENTS)
-            for (budget, seed), detector, halts in zip(cases, detectors, false_halts(detectors, stream), strict=True):
-                ratio = f"{steps / halts / budget:.2f} N apart" if halts else "none"
-                click.echo(
-                    f"{name} ({detector.model.family}, log {seed}), N = {budget:g}: {halts} false halts, {ratio}"
-                )
+        counts, length = [], int(steps) // len(seeds) // _AGENTS
+        for seed in seeds:
+            with tempfile.TemporaryDirectory() as folder:
+                detectors = calibrated(name, rows, budgets, seed, Path(folder))
+                stream = STREAMS[name](_AGENTS, np.random.default_rng([2, seed]))
+                counts.append(false_halts(detectors, islice(stream, length)))
+        for budget, halts in zip(budgets, np.transpose(counts), strict=True):
+            ratio = f"{steps / halts.sum() / budget:.2f} N apart" if halts.any() else "none"
+            click.echo(f"{name} ({detectors[0].model.family}), N = {budget:g}: {halts} false halts by log, {ratio}")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ from offmap_models.logs.episode import Episode
 from offmap_models.logs.formats import find_episodes
 from offmap_models.monitoring.replay import replay
 
-HZ, ONSET, FAULTY_STEPS, FAULTY_EPISODES = 125, 150, 500, 30
+HZ, ONSET, FAULTY_STEPS, FAULTY_EPISODES = 125, 150, 500, 60
 TRAINING_ROWS = 10 * 60 * HZ
 # A halt this soon before a natural fall is not false, and that time is not upright.
 RUN_UP = 2 * HZ
@@ -113,7 +113,7 @@ def fell(episode: Episode) -> bool:
 
 def on_fault(model: Path, world: World, name: str) -> dict:
     """Caught means within a second of the onset, and before any fall."""
-    episodes = find_episodes([world.logs(name, 20_000 + 100 * list(FAULTS).index(name))])
+    episodes = find_episodes([world.logs(name, 30_000 + 100 * list(FAULTS).index(name))])
     results = [each for each in replay(open_model(model), episodes) if each.episode.rows > ONSET]
     halted = [each for each in results if each.halt_step is not None and each.halt_step >= ONSET]
     caught = [each for each in halted if each.halt_step <= min(ONSET + HZ, each.episode.rows - 2)]

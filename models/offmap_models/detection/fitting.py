@@ -12,7 +12,7 @@ from offmap.errors import InputError
 from offmap.spaces import Array
 from offmap_models.detection.budget import Budget, shortfall, threshold
 from offmap_models.detection.cusum import CUSUM, ONE_STEP, Sum, average
-from offmap_models.detection.limits import fit_limits, tail_of_score, tail_of_sum
+from offmap_models.detection.limits import far_limits, fit_limits, tail_of_score, tail_of_sum
 from offmap_models.detection.outliers import lasts, outliers
 from offmap_models.detection.spec import ScoreSpec
 from offmap_models.detection.surprise import Reference, Signals, fit_references
@@ -30,9 +30,6 @@ _SPANS_A_STREAM = 200
 # A stream is searched for outliers in stretches of about this many rows.
 _STRETCH_ROWS = 1000
 _ABOVE_RARE_EVENTS = 2.0
-# A budget that reaches over this many times beyond the logs will meet states that they never showed. From there on,
-# a plain score's limit also grows as a power of the reach: it doubles for each 300-fold.
-_TRUSTED_REACH, _FAR_GROWTH = 100, 0.12
 
 
 class _Block(NamedTuple):
@@ -80,23 +77,23 @@ def fit_rule(
     found = [each for own in groups.values() for each in _outlying(channels, blocks, own, peaks)]
     if bad := {index for each in found if each.lasts for index in each.blocks}:
         peaks = channels.peaks(blocks, bad)
-    least, usual = channels.least_limits, np.median(peaks, axis=0)
+    block_rows, summed = sum(lengths) / len(blocks), len(channels.sums) * len(channels.summed)
+    rate, least, usual = budget.rate_per_block(block_rows), channels.least_limits, np.median(peaks, axis=0)
+    if budget.steps_between_false_halts:
+        nominal = np.delete(peaks[:, summed:], list(bad), axis=0)
+        least[summed:] = np.maximum(least[summed:], far_limits(nominal, 1 / (rate * len(blocks))))
     for each in found:
         beyond = each.lasts | (peaks[each.blocks] > each.rest)
         # A passing event raises the limits of the statistics that it reached, and no others.
         least = least if each.lasts else np.maximum(least, (_ABOVE_RARE_EVENTS * peaks[each.blocks] * beyond).max(0))
         # Usual peaks stand in for an outlier's, so that it still counts as an episode and the budget stays backed.
         peaks[each.blocks] = np.where(beyond, usual, peaks[each.blocks])
-    block_rows = sum(lengths) / len(blocks)
-    rate = budget.rate_per_block(block_rows)
     fits = [
         fit_limits(channels.tails, peaks[own] if len(own) >= _FEWEST_OWN_BLOCKS else peaks, rate)
         for own in groups.values()
     ]
     level = max(fit.threshold for fit in fits)
     limits = np.max([least, *(fit.values for fit in fits)], axis=0)
-    summed = len(channels.sums) * len(channels.summed)
-    limits[summed:] *= max(1, 1 / (rate * len(blocks) * _TRUSTED_REACH)) ** _FAR_GROWTH
     weights = level / limits
     warning_level = threshold((peaks * weights).max(1), max(rate, min(0.5, _WARNING_FACTOR * rate)))
     thresholds = Thresholds(

@@ -12,6 +12,11 @@ from offmap_models.detection.spec import ScoreSpec
 
 _LOWEST_THRESHOLD = 1.0
 _EXPONENTIAL = 1e-6
+_POWER_PEAKS, _LEAST_PEAK = 5, 0.03
+# A power from five peaks is rough, so the reach counts up to this many times over.
+_CAUTION = 10
+# Of the highest peak. Two stray contacts among zeros must not put a joint's limit out of any fault's reach.
+_MOST_GROWTH = 12
 
 
 class Tail(NamedTuple):
@@ -64,3 +69,18 @@ def fit_limits(tails: Sequence[Tail], peaks: Array, rate: float) -> Limits:
     seen = min(level, distances.max())
     slopes = width * np.exp(shape * seen)
     return Limits(level, start + width * np.expm1(shape * seen) / shape + slopes * (level - seen), slopes)
+
+
+def far_limits(peaks: Array, reach: float) -> Array:
+    """The lowest limits for a budget that reaches `reach` times as far as the `peaks`, [blocks, statistics].
+
+    Rare states give a score a tail that falls off as a power, which an exponential would underrate many times over.
+    That power is Hill's (1975) estimate from the highest peaks.
+    """
+    if reach <= 1 or len(peaks) <= _POWER_PEAKS:
+        return np.zeros(peaks.shape[1])
+    highest = np.sort(peaks, axis=0)[-_POWER_PEAKS - 1 :] + _LEAST_PEAK
+    power = np.log(highest[1:] / highest[0]).mean(0)
+    return np.asarray(
+        highest[-1] * np.exp(np.minimum(power * np.log(reach * min(reach, _CAUTION)), np.log(_MOST_GROWTH)))
+    )

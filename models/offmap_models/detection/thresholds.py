@@ -86,7 +86,8 @@ class Thresholds:
         text = f"one false halt in {self.steps_between_false_halts:,.0f} steps"
         seen = f"{self.blocks * self.block_rows:,.0f} steps"
         if self.estimated:
-            return f"{text} (an estimate, extrapolated from {seen}: it can be optimistic by 10x or more)"
+            least = self.block_rows / (1 - 0.05 ** (1 / self.blocks))
+            return f"{text} (an estimate, extrapolated from {seen}, whose 95% interval is {least:,.0f} and up)"
         low, high = rate_interval(self.blocks, self._rate)
         return f"{text} (95% interval {self.block_rows / high:,.0f}-{self.block_rows / low:,.0f}, from {seen})"
 

@@ -95,6 +95,17 @@ def test_a_budget_of_twice_the_calibration_stream_holds_within_5x(scores):
     assert 0.2 <= (5 * 200_000 / halts) / (2 * steps) <= 5
 
 
+@pytest.mark.parametrize("power", [0.2, 0.4])
+def test_a_budget_far_beyond_the_stream_holds_for_a_tail_that_falls_as_a_power(power):
+    rng, steps, specs = np.random.default_rng(5), 1e6, [ScoreSpec("rare")]
+    logs = ([rng.random((20_000, 1)) ** -power] for _ in range(30))
+    fits = [fit_rule(log, Budget(None, steps), specs).thresholds for log in logs]
+    limits = np.array([fit.threshold / fit.plain_weights[0] for fit in fits])
+    # One step exceeds x with probability x ** (-1 / power).
+    assert 0.7 <= 1 / np.mean(limits ** (-1 / power)) / steps <= 100
+    assert "95% interval is 6,777 and up" in fits[0].budget_text()
+
+
 def test_the_threshold_is_the_conformal_order_statistic():
     assert budget.threshold(np.arange(99.0), 0.01) == pytest.approx(98, abs=0.011)
     assert budget.threshold(np.arange(300.0)[::-1], 0.01) == pytest.approx(297, abs=0.011)

@@ -24,6 +24,8 @@ _SIGNED = ("motor", "bias", "push")
 _NOMINAL_PEAK = 10.0
 _LEAST_DEVIATION = 0.3
 _CLEARLY_STUCK = 4.0
+# A reading that turns round can repeat once by chance, too seldom for a calibration to show it.
+_ONE_REPEAT = 8.0
 # Of nominal steps. A reading that repeats more often, at a limit or by rounding, is never called stuck.
 _RARELY = 0.002
 
@@ -106,7 +108,13 @@ class DynamicsScores:
         self._motors, self._features = int(np.sum(groups == 0)), features
         self._hypotheses = Hypotheses(spaces, self._motors, LONGEST_DELAY, features)
         self.specs = tuple(
-            ScoreSpec(f"dynamics.{name}", side="prior", statistic=str(name), span=_SPANS[name])
+            ScoreSpec(
+                f"dynamics.{name}",
+                side="prior",
+                statistic=str(name),
+                floor=_ONE_REPEAT if name == "stuck" else -np.inf,
+                span=_SPANS[name],
+            )
             for name in names[present]
         )
         self.state_size = len(means) * (len(groups) + self._hypotheses.memory_size + 1)

@@ -22,6 +22,8 @@ __all__ = ["fit", "load"]
 _SLOW = ("drift", "offset")
 _KINDS = {"push": "bias", "drift": "bias", "offset": "bias", "shake": "shaking"}
 _SUDDEN = 10
+# A swinging sensor can repeat once by chance as it turns round, too seldom for a calibration to show it.
+_ONE_REPEAT = 8.0
 # A feature whose worst one-step errors exceed this share of its spread, such as a finger in contact, has outliers that
 # few episodes cannot show. It gets a wider margin, so that they do not set every other feature's limit.
 _ERRATIC, _MOST_LENIENCY = 0.04, 3
@@ -62,11 +64,14 @@ class JointScores:
                 key,
                 name,
                 statistic=statistic,
+                floor=_ONE_REPEAT if statistic == "stuck" and not follows else -np.inf,
                 span=spans.get(statistic, 1),
                 leniency=float(lenient),
             )
             for statistic in STATISTICS
-            for key, name, lenient in zip(self._keys, self._names, leniency[statistic], strict=True)
+            for key, name, follows, lenient in zip(
+                self._keys, self._names, self._follows, leniency[statistic], strict=True
+            )
         )
         self.state_size = self._history.state_size + MEMORY * len(self._names)
 
