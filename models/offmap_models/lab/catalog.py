@@ -25,6 +25,7 @@ POLICIES = {
     "competent": "offmap_models.lab.doorkey_policies:competent",
     "exploring": "offmap_models.lab.doorkey_policies:exploring",
     "roaming": "offmap_models.lab.doorkey_policies:roaming",
+    "gait": "offmap_models.lab.gaits.policy:gait",
     "lingering": "offmap_models.lab.doorkey_policies:Lingering",
     **{
         name: f"offmap_models.lab.policies:{name}"

@@ -17,6 +17,7 @@ import numpy as np
 
 from offmap.spaces import Array
 from offmap_models.drills.faults.environments import Noise
+from offmap_models.lab.gaits.policy import stand_up
 
 if sys.platform == "linux":
     os.environ.setdefault("MUJOCO_GL", "egl")
@@ -152,7 +153,8 @@ def _lift_clear_of_floor(physics: Any) -> None:
 class Control(gym.Env[Array, Array]):
     def __init__(self, domain: str, edit: Edit | None = None, onset: int | None = None) -> None:
         self._env = suite.load(domain, _TASKS[domain])
-        self._substeps = round(self._env.control_timestep() / self._env.physics.timestep())
+        self.domain = domain
+        self.substeps = _ACTION_REPEAT * round(self._env.control_timestep() / self._env.physics.timestep())
         self._changed = _edited(domain, type(self._env.physics), edit) if edit else None
         self._cameras = {id(each): _camera(each, domain) for each in (self._env.physics, self._changed) if each}
         self._onset = onset
@@ -163,14 +165,17 @@ class Control(gym.Env[Array, Array]):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Array, dict[str, Any]]:
         super().reset(seed=seed)
-        self._env.task.random.seed(self.np_random.integers(2**32))
-        self._env.reset()
-        self.physics, self._row = self._env.physics, 0
+        if self.domain == "cartpole":
+            self._env.task.random.seed(self.np_random.integers(2**32))
+            self._env.reset()
+        else:
+            stand_up(self._env.physics, self.np_random)
+        self.physics, self.row = self._env.physics, 0
         return self._draw(), {"novel": False}
 
     def step(self, action: Array) -> tuple[Array, float, bool, bool, dict[str, Any]]:
-        self._row += 1
-        if self._changed and self._row == self._onset:
+        self.row += 1
+        if self._changed and self.row == self._onset:
             with self._changed.reset_context():
                 self._changed.set_state(self.physics.get_state())
             _lift_clear_of_floor(self._changed)
@@ -178,12 +183,12 @@ class Control(gym.Env[Array, Array]):
         self.physics.set_control(action)
         info = {"novel": self.physics is self._changed}
         try:
-            self.physics.step(_ACTION_REPEAT * self._substeps)
+            self.physics.step(self.substeps)
         except PhysicsError:
             # MuJoCo resets a simulation that has diverged. The episode ends, since that jump is not the novelty.
             return self._image, 0.0, False, True, info
         reward = _ACTION_REPEAT * float(self._env.task.get_reward(self.physics))
-        return self._draw(), reward, False, self._row >= _EPISODE_STEPS, info
+        return self._draw(), reward, False, self.row >= _EPISODE_STEPS, info
 
     def _draw(self) -> Array:
         self._image: Array = np.array(self._cameras[id(self.physics)].render())

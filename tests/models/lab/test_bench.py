@@ -44,7 +44,7 @@ def test_a_tiny_benchmark_runs_every_method_and_resumes(bench, cli, tmp_path):
     written = (tmp_path / "novelty.json").read_text()
     rows = {(row["env"], row["novelty"], row["method"]): row for row in json.loads(written)}
     on_pixels = {method for env, _, method in rows if env == "doorkey"}
-    assert on_pixels >= {"offmap", "kl-bound", "kl-bound-zeros", "pp-mare", "riqn", "frame-difference"}
+    assert on_pixels >= {"offmap", "kl-bound", "pp-mare", "riqn", "frame-difference"}
     assert {method for env, _, method in rows if env == TOY} == on_pixels | {"pedm"}
     assert rows["doorkey", "LavaGap", "offmap"]["paper_delay"] == 0.11
     assert rows["doorkey", "HeavyKey", "offmap"]["paper_delay"] is None

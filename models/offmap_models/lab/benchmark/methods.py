@@ -12,7 +12,7 @@ from offmap_models.detection.fitting import fit_rule
 from offmap_models.detection.rules import KLBound, Rule
 from offmap_models.detection.surprise import Signals
 from offmap_models.lab.benchmark.playing import CALIBRATION
-from offmap_models.lab.benchmark.scores import OPEN_LOOP, ZEROS_BOUND, Scored, Scores
+from offmap_models.lab.benchmark.scores import Scored, Scores
 
 # Of the three stored drifts, this one has the least delay, with misses, on the development environments.
 _RIQN_CUSUM = "riqn/cusum_0.3"
@@ -58,10 +58,6 @@ def methods(scores: Scores, rate: float) -> Iterator[Method]:
         decide = _stepped(rule, nearness if thresholds.plain else largest_surprise)
         return Method(name, source, decide, thresholds.blocks)
 
-    def bound(name: str, column: str) -> Method:
-        rule = KLBound([("kl_bound" if each == column else each.replace("kl_bound", "-")) for each in names])
-        return Method(name, "model", _stepped(rule, lambda values: values[:, names.index("kl")]), None)
-
     def limited(name: str, source: str, statistic: str, score: str) -> Method:
         watched, scored = names.index(statistic), names.index(score)
         maxima = sorted(episode.values[1:, watched].max() for episode in calibration)
@@ -74,11 +70,11 @@ def methods(scores: Scores, rate: float) -> Iterator[Method]:
 
     yield calibrated("offmap", "model", channels)
     yield calibrated("offmap-no-averages", "model", channels, averages=False)
-    if OPEN_LOOP in names:
-        yield calibrated("offmap+open-loop", "model", [*channels, OPEN_LOOP])
-    for name, column in {"kl-bound": "kl_bound", "kl-bound-zeros": ZEROS_BOUND}.items():
-        if column in names:
-            yield bound(name, column)
+    summed = [spec.name for spec in specs if spec.summed and spec.name in channels]
+    if 0 < len(summed) < len(channels):
+        yield calibrated("offmap-model-only", "model", summed)
+    if "kl_bound" in names:
+        yield Method("kl-bound", "model", _stepped(KLBound(names), lambda values: values[:, names.index("kl")]), None)
     if "pp_mare" in names:
         yield limited("pp-mare", "model", "pp_mare", "pp_mare")
     if _RIQN_CUSUM in names:

@@ -20,7 +20,7 @@ from offmap_models.lab.benchmark.methods import Decided, methods
 from offmap_models.lab.benchmark.paper import published
 from offmap_models.lab.benchmark.playing import NOMINAL
 from offmap_models.lab.benchmark.scores import Scores
-from offmap_models.lab.benchmark.suites import DEVELOPMENT
+from offmap_models.lab.benchmark.suites import FRESH
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def evaluate(scores: Scores, rate: float) -> Iterator[Row]:
                 novelty=novelty,
                 arch=facts.arch,
                 method=method.name,
-                held_out=suite.env not in DEVELOPMENT,
+                held_out=novelty in FRESH.get(suite.name, ()),
                 catches=catches(halts, [episode.onset for episode in episodes], suite.window),
                 nominal=nominal,
                 auc=float(np.mean(areas)),

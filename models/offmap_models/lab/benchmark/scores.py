@@ -21,7 +21,6 @@ from offmap_models.scores.latent import graph_specs
 
 SCORES_FILE = "scores.npz"
 SCORES_FORMAT = 1
-ZEROS_BOUND, OPEN_LOOP = "kl_bound_zeros", "open_loop"
 
 
 @dataclass(frozen=True)

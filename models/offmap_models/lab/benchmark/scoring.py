@@ -16,16 +16,13 @@ from torch import nn
 
 from offmap.errors import InputError
 from offmap.spaces import Array, Spaces, Steps
-from offmap_models.engines.eager import EagerEngine, torch_device
-from offmap_models.engines.export import export
-from offmap_models.engines.onnx import OnnxEngine
+from offmap_models.engines.eager import torch_device
 from offmap_models.engines.selection import open_engine
 from offmap_models.lab.baselines.common import Rows, Sample, fitted
 from offmap_models.lab.baselines.distances import FrameDifference, NearestNeighbour
 from offmap_models.lab.baselines.pedm import PEDM
 from offmap_models.lab.baselines.riqn import RIQN
 from offmap_models.lab.benchmark.playing import CALIBRATION, NOMINAL, NOVEL_COLUMN, TRAINING
-from offmap_models.lab.benchmark.probes import Probed
 from offmap_models.lab.benchmark.scores import (
     SCORES_FILE,
     SCORES_FORMAT,
@@ -39,8 +36,6 @@ from offmap_models.loading.open_model import open_model
 from offmap_models.logs.episode import Episode
 from offmap_models.logs.formats import find_episodes
 from offmap_models.monitoring.episode_batches import BATCH_EPISODES, EpisodeCursor, run_batched
-from offmap_models.scores.graph import ScoringGraph
-from offmap_models.scores.graph_io import Engine
 from offmap_models.scores.scorer import Scorer
 from offmap_models.storage.model_folder import Model
 from offmap_models.training.cross_fitting import cross_fit
@@ -48,9 +43,6 @@ from offmap_models.training.effort import Effort
 from offmap_models.training.fitting import TRAINING_LOG, train
 from offmap_models.training.spaces import infer_spaces
 from offmap_models.worlds.families import PRESETS
-from offmap_models.worlds.interface import WorldModel
-from offmap_models.worlds.latent import LatentModel
-from offmap_models.worlds.rssm import RSSM
 
 _BASELINE_VALUES = 4e8
 _GPU_BATCH = 512
@@ -77,22 +69,19 @@ def measure(job: Job) -> None:
     groups = {name: find_episodes([job.episodes / name]) for name in (CALIBRATION, NOMINAL, *job.suite.novelties)}
     training, device = find_episodes([job.episodes / TRAINING]), torch_device(job.device)
     model = open_model(job.model) if job.model else _trained(job, training)
-    world, engine = model.load() if model.has_network else None, open_engine(model, 0)
+    world, engine = model.load() if model.has_network else None, open_engine(model, 0, str(device))
     crossed = cross_fit(engine, model.spaces, groups[CALIBRATION])
-    served = Scorer(engine, model.spaces, crossed.fits)
-    scorer = Scorer(_probing_engine(world, device), model.spaces, crossed.fits) if world is not None else served
+    scorer = Scorer(engine, model.spaces, crossed.fits)
     if not scorer.specs:
         raise InputError(f"--arch {job.arch} gives no score for {job.suite.name}: choose another")
     episodes = [episode for group in groups.values() for episode in group]
     steps = [_steps(episode, model.spaces) for episode in episodes]
-    columns = [_run(scorer, steps, _GPU_BATCH if device.type == "cuda" else BATCH_EPISODES)]
     # The calibration episodes come first. Their scores must come from sources that were fitted on other episodes.
-    places = [scorer.names.index(spec.name) for spec in crossed.specs]
-    for values, held_out in zip(columns[0], crossed.scores, strict=False):
-        values[:, places] = held_out
+    others = steps[len(crossed.scores) :]
+    columns = [crossed.scores + _run(scorer, others, _GPU_BATCH if device.type == "cuda" else BATCH_EPISODES)]
     timed = [each[:_TIMED_ROWS] for each in steps[:_TIMED_EPISODES]]
     names = list(scorer.names)
-    microseconds = {"model": _microseconds(partial(_run, served, timed, BATCH_EPISODES), timed)}
+    microseconds = {"model": _microseconds(partial(_run, scorer, timed, BATCH_EPISODES), timed)}
     if job.baseline_updates:
         torch.manual_seed(job.seed)
         sample = Sample(list(_head(training, model.spaces, _BASELINE_VALUES)), model.spaces, device)
@@ -114,24 +103,18 @@ def measure(job: Job) -> None:
         arch=job.arch,
         hardware=_hardware(device),
         parameters=0 if world is None else sum(parameter.numel() for parameter in world.parameters()),
-        state_size=served.state_size,
+        state_size=scorer.state_size,
         training={name: origin[name] for name in ("steps", "updates", "seconds") if name in origin},
         training_log=log.read_text() if log.exists() else "",
         mean_return=float(np.mean([_column("reward", episode).sum() for episode in groups[NOMINAL]])),
         microseconds=microseconds,
-        channels=tuple(spec.name for spec in served.specs if spec.may_halt),
+        channels=tuple(spec.name for spec in scorer.specs if spec.may_halt),
         names=tuple(names),
         lengths={name: [episode.rows for episode in group] for name, group in groups.items()},
-        specs=storable(served.specs),
+        specs=storable(scorer.specs),
     )
     by_group = {name: [next(scored) for _ in group] for name, group in groups.items()}
     Scores(facts, by_group).save(job.folder / SCORES_FILE)
-
-
-def _probing_engine(world: WorldModel, device: torch.device) -> Engine:
-    """With the benchmark's own scores added, where the model has a latent state."""
-    graph = ScoringGraph(Probed(world) if isinstance(world, LatentModel) else world, 0)
-    return OnnxEngine(export(graph)) if device.type == "cpu" and isinstance(world, RSSM) else EagerEngine(graph, device)
 
 
 def _trained(job: Job, episodes: list[Episode]) -> Model:

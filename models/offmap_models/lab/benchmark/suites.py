@@ -11,8 +11,6 @@ from offmap_models.drills.playing import Env, play
 from offmap_models.lab.benchmark.paper import CELLS
 from offmap_models.lab.catalog import make_env, make_policy, make_task
 
-DEVELOPMENT = ("doorkey", "freeway", "cartpole")
-"""The only environments whose scores may inform the halting rule."""
 FRESH = {
     "doorkey": ("KeyGone",),
     "freeway": ("EmptyLane", "SlowChicken"),
@@ -56,12 +54,16 @@ class Suite:
         return FAULTS[novelty](env, self.fault_row, measure_spreads(env, list(islice(rows, _SPREAD_ROWS))))
 
 
+def _novelties(name: str) -> tuple[str, ...]:
+    return (*CELLS[name], *FRESH[name])
+
+
 def _paper(name: str, policy: str, latest_onset: int) -> Suite:
-    return Suite(name, name, tuple(CELLS[name]), policy, steps=latest_onset + 200, latest_onset=latest_onset)
+    return Suite(name, name, _novelties(name), policy, steps=latest_onset + 200, latest_onset=latest_onset)
 
 
 _DOORKEY = Suite(
-    "doorkey", "doorkey", tuple(CELLS["doorkey"]), "competent", 360, 15, multiple=10, training_policy="exploring"
+    "doorkey", "doorkey", _novelties("doorkey"), "competent", 360, 15, multiple=10, training_policy="exploring"
 )
 _FAKE_GOAL = replace(_DOORKEY, novelties=("FakeGoal",), policy="lingering", steps=60, multiple=3)
 PAPER_SUITES = {
@@ -73,9 +75,9 @@ PAPER_SUITES = {
         _paper("kangaroo", "wandering", 130),
         _paper("seaquest", "diving", 130),
         _paper("cartpole", "balancing", 30),
-        _paper("walker", "rhythmic", 30),
-        _paper("quadruped", "rhythmic", 30),
-        _paper("humanoid", "rhythmic", 30),
+        _paper("walker", "gait", 30),
+        _paper("quadruped", "gait", 30),
+        _paper("humanoid", "gait", 30),
     )
 }
 SUITES = PAPER_SUITES | {

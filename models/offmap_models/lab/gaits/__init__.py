@@ -1,0 +1,1 @@
+"""Policies for the control suite's walker, quadruped and humanoid, with their weights."""
