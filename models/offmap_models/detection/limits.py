@@ -12,8 +12,8 @@ from offmap_models.detection.spec import ScoreSpec
 
 _LOWEST_THRESHOLD = 1.0
 _EXPONENTIAL = 1e-6
-_POWER_PEAKS, _LEAST_PEAK = 5, 0.03
-# A power from five peaks is rough, so the reach counts up to this many times over.
+_POWER_PEAKS, _LEAST_PEAK = (5, 12), 0.03
+# A power from so few peaks is rough, so the reach counts up to this many times over.
 _CAUTION = 10
 # Of the highest peak. Two stray contacts among zeros must not put a joint's limit out of any fault's reach.
 _MOST_GROWTH = 12
@@ -75,12 +75,11 @@ def far_limits(peaks: Array, reach: float) -> Array:
     """The lowest limits for a budget that reaches `reach` times as far as the `peaks`, [blocks, statistics].
 
     Rare states give a score a tail that falls off as a power, which an exponential would underrate many times over.
-    That power is Hill's (1975) estimate from the highest peaks.
+    That power is the larger of two of Hill's (1975) estimates from the highest peaks.
     """
-    if reach <= 1 or len(peaks) <= _POWER_PEAKS:
+    if reach <= 1 or len(peaks) <= max(_POWER_PEAKS):
         return np.zeros(peaks.shape[1])
-    highest = np.sort(peaks, axis=0)[-_POWER_PEAKS - 1 :] + _LEAST_PEAK
-    power = np.log(highest[1:] / highest[0]).mean(0)
-    return np.asarray(
-        highest[-1] * np.exp(np.minimum(power * np.log(reach * min(reach, _CAUTION)), np.log(_MOST_GROWTH)))
-    )
+    logs = np.log(np.sort(peaks, axis=0)[::-1] + _LEAST_PEAK)
+    power = np.max([logs[:count].mean(0) - logs[count] for count in _POWER_PEAKS], axis=0)
+    growth = np.minimum(power * np.log(reach * min(reach, _CAUTION)), np.log(_MOST_GROWTH))
+    return np.asarray(np.exp(logs[0] + growth))
