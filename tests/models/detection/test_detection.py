@@ -98,7 +98,7 @@ def test_a_budget_of_twice_the_calibration_stream_holds_within_5x(scores):
 @pytest.mark.parametrize("power", [0.2, 0.4])
 def test_a_budget_far_beyond_the_stream_holds_for_a_tail_that_falls_as_a_power(power):
     rng, steps, specs = np.random.default_rng(5), 1e6, [ScoreSpec("rare")]
-    logs = ([rng.random((20_000, 1)) ** -power] for _ in range(30))
+    logs = ([rng.random((20_000, 1)) ** -power] for _ in range(200))
     fits = [fit_rule(log, Budget(None, steps), specs).thresholds for log in logs]
     limits = np.array([fit.threshold / fit.plain_weights[0] for fit in fits])
     # One step exceeds x with probability x ** (-1 / power).
