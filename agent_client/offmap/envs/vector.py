@@ -125,7 +125,12 @@ def _infos(verdicts: list[Verdict]) -> dict[str, Any]:
 
 
 def _score_columns(scores: list[dict[str, float | None]]) -> dict[str, Any]:
-    columns = {}
+    columns, names = {}, tuple(scores[0])
+    if all(tuple(each) == names for each in scores):
+        table = np.array([tuple(each.values()) for each in scores], float).T.copy()
+        for name, values, mask in zip(names, table, np.ones(table.shape, bool), strict=True):
+            columns[name], columns[f"_{name}"] = values, mask
+        return columns
     for name in dict.fromkeys(name for each in scores for name in each):
         columns[name] = np.array([each.get(name, math.nan) for each in scores], float)
         columns[f"_{name}"] = np.array([name in each for each in scores])

@@ -176,11 +176,12 @@ _pack = msgspec.msgpack.Encoder(enc_hook=plain_value).encode
 _from_agent = msgspec.msgpack.Decoder(FromAgent)
 _from_service = msgspec.msgpack.Decoder(Reply | Notice)
 _items = msgspec.msgpack.Decoder(Annotated[list[Item], Meta(max_length=MAX_FRAME_BYTES // 32)])
+_IN_JSON = (Hello, Welcome, Refusal)
 _MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
 def encode(message: Hello | FromAgent | FromService) -> str | bytes:
-    if isinstance(message, Hello | Welcome | Refusal):
+    if isinstance(message, _IN_JSON):
         return msgspec.json.encode(message, enc_hook=plain_value).decode()
     return _pack(message)
 

@@ -55,24 +55,37 @@ class EpisodeCursor:
     pieces: Iterator[Steps]
     state: Array
     row: int = 0
+    dtype: np.dtype[np.void] | None = field(default=None, init=False)
     _waiting: Array | None = None
+    _blocks: list[tuple[dict[str, Array], int]] = field(default_factory=list)
+    """The latest blocks' results, and this episode's place in each. Among short episodes a block has one row."""
     _results: dict[str, _Results] = field(default_factory=dict)
 
     def waiting(self) -> Array | None:
+        """The next steps as rows of bytes, because NumPy copies structured arrays field by field."""
         while self._waiting is None or not len(self._waiting):
-            self._waiting = next(self.pieces, None)
-            if self._waiting is None:
-                break
+            if (steps := next(self.pieces, None)) is None:
+                return None
+            self.dtype, self._waiting = steps.dtype, steps.view(np.uint8).reshape(-1, steps.itemsize)
         return self._waiting
 
-    def advance(self, state: Array, results: dict[str, Array], rows: int) -> None:
+    def advance(self, state: Array, block: dict[str, Array], index: int, rows: int) -> None:
         assert self._waiting is not None
         self.state, self.row, self._waiting = state, self.row + rows, self._waiting[rows:]
-        self._results = self._results or {name: _Results(values) for name, values in results.items()}
-        for name, values in results.items():
+        self._blocks.append((block, index))
+        if self.row % _BLOCK_ROWS < rows:
+            self._keep_results()
+
+    def _keep_results(self) -> None:
+        blocks, self._blocks = self._blocks, []
+        for name in blocks[0][0] if blocks else ():
+            values = np.concatenate([block[name][index] for block, index in blocks])
+            if name not in self._results:
+                self._results[name] = _Results(values)
             self._results[name].append(values)
 
     def results(self) -> dict[str, Array]:
+        self._keep_results()
         return {name: results.array() for name, results in self._results.items()}
 
 
@@ -101,14 +114,13 @@ def run_batched(
 
 def _run_block(step: StepFunction, cursors: list[EpisodeCursor]) -> None:
     waiting = [steps for cursor in cursors if (steps := cursor.waiting()) is not None]
-    length, dtype = min(_BLOCK_ROWS, *map(len, waiting)), waiting[0].dtype
-    # As bytes, because NumPy copies structured arrays field by field.
-    block = np.stack([steps[:length].view(np.uint8).reshape(length, -1) for steps in waiting], axis=1)
-    states, rows = np.stack([cursor.state for cursor in cursors]), np.array([cursor.row for cursor in cursors])
+    length = min(_BLOCK_ROWS, *map(len, waiting))
+    block = np.concatenate([steps[:length] for steps in waiting], axis=1)
+    states, rows = np.array([cursor.state for cursor in cursors]), np.array([cursor.row for cursor in cursors])
     outputs = []
-    for offset, steps in enumerate(block.view(dtype)[..., 0]):
+    for offset, steps in enumerate(block.view(cursors[0].dtype)):
         states, results = step(states, steps, rows + offset)
         outputs.append(results)
     stacked = {name: np.stack([results[name] for results in outputs], axis=1) for name in outputs[0]}
     for index, cursor in enumerate(cursors):
-        cursor.advance(states[index], {name: values[index] for name, values in stacked.items()}, length)
+        cursor.advance(states[index], stacked, index, length)

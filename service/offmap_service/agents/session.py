@@ -120,10 +120,12 @@ class Session:
     def note(self, reply: Reply, nearness: float | None) -> None:
         terms, trace = self.version.terms[self.source], self.trace
         self.latest, self.seen = (reply, terms), time.monotonic()
-        scores, nan = dict(zip(terms.names, reply.scores, strict=False)), math.nan
-        cusum = nan if reply.cusum is None else reply.cusum
-        kl, kl_bound, near = scores.get("kl", nan), scores.get("kl_bound", nan), nan if nearness is None else nearness
-        trace.extend((time.time(), reply.step, kl, kl_bound, cusum, near))
+        # Where a model has the two KL scores, they come first.
+        nan, has_kl = math.nan, reply.scores and terms.names[0] == "kl"
+        kl = reply.scores[0] if has_kl else nan
+        kl_bound = reply.scores[1] if has_kl and terms.names[1:2] == ("kl_bound",) else nan
+        cusum, near = nan if reply.cusum is None else reply.cusum, nan if nearness is None else nearness
+        trace.fromlist([time.time(), reply.step, kl, kl_bound, cusum, near])
         self.nearness = nearness
         if nearness is not None:
             self._note_peak(nearness, self.seen // 1)

@@ -1,6 +1,6 @@
 """Scores steps on one thread. Those that arrive while it is busy form the next batch; none waits for others.
 
-A lone step of a quick model is scored on the event loop itself, because waking two threads would take as long again.
+Steps that take little time are scored on the event loop itself, because the switch of threads would take as long again.
 """
 
 import asyncio
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 # Beyond this, a step costs no less and the batch's first steps wait longer.
 MAX_BATCH = 64
 _QUICK_SECONDS = 0.002
+"""The longest that a batch may hold up the event loop."""
+# Any other engine runs a model's own Python, or waits for a device.
+_NEVER_HANG = ("onnx", "compiled", "none")
 
 
 class Job(NamedTuple):
@@ -36,8 +39,11 @@ class Batcher:
         self._max_queue = max_queue
         self._on_batch = on_batch
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._lone: Job | None = None
-        self._quick: WeakKeyDictionary[Detector, bool] = WeakKeyDictionary()
+        self._quick: list[Job] = []
+        """To be scored on the event loop. There are none while the thread has work."""
+        self._quick_seconds = 0.0
+        self._seconds: WeakKeyDictionary[Detector, float] = WeakKeyDictionary()
+        """What each step of the latest batch took."""
 
     def start(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -53,42 +59,43 @@ class Batcher:
             raise Unavailable(f"the service is overloaded: {self.depth} steps are waiting to be scored")
         self.depth += 1
         future: asyncio.Future[Outcome] = self._loop.create_future()
-        job = Job(position, data, model, time.perf_counter(), future)
-        if self.depth == 1 and self._quick.get(position.detector):
-            # Steps that came in at the same time are submitted before this runs.
-            self._lone = job
-            self._loop.call_soon(self._score_lone)
-            return future
-        if self._lone:
-            self._jobs.put(self._lone)
-            self._lone = None
-        self._jobs.put(job)
+        job, seconds = Job(position, data, model, time.perf_counter(), future), self._seconds.get(position.detector)
+        if seconds is not None and self.depth == len(self._quick) + 1:
+            self._quick_seconds += seconds
+            if self._quick_seconds < _QUICK_SECONDS * max(1, self.depth / MAX_BATCH):
+                if not self._quick:
+                    # Steps that came in at the same time are submitted before this runs.
+                    self._loop.call_soon(self._score_quick)
+                self._quick.append(job)
+                return future
+        for each in (*self._take_quick(), job):
+            self._jobs.put(each)
         return future
 
-    def _score_lone(self) -> None:
-        if job := self._lone:
-            self._lone = None
-            self._deliver([job], self._score([job]))
+    def _take_quick(self) -> list[Job]:
+        jobs, self._quick, self._quick_seconds = self._quick, [], 0.0
+        return jobs
+
+    def _score_quick(self) -> None:
+        for jobs in _batches(self._take_quick()):
+            self._deliver(jobs, self._score(jobs))
 
     def _score(self, jobs: list[Job]) -> list[Outcome]:
-        started, detector = time.perf_counter(), jobs[0].position.detector
+        used, started, detector = time.thread_time(), time.perf_counter(), jobs[0].position.detector
         outcomes = score([(job.position, job.data) for job in jobs])
-        if len(jobs) == 1:
-            # Any other engine runs a model's own Python, or waits for a device, and might hang.
-            safe = detector.scorer.engine.name in ("onnx", "compiled", "none")
-            self._quick[detector] = safe and time.perf_counter() - started < _QUICK_SECONDS
+        if detector.scorer.engine.name in _NEVER_HANG:
+            # The thread's own time leaves out its waits for the interpreter's lock, but some systems count it in ticks.
+            self._seconds[detector] = (time.thread_time() - used or time.perf_counter() - started) / len(jobs)
         return outcomes
 
     def _work(self) -> None:
-        while True:
-            batches: dict[Detector, list[Job]] = {}
-            for taken in range(MAX_BATCH):
-                if taken and self._jobs.empty():
-                    break
+        while (job := self._jobs.get()) is not None:
+            taken = [job]
+            while len(taken) < MAX_BATCH and not self._jobs.empty():
                 if (job := self._jobs.get()) is None:
                     return
-                batches.setdefault(job.position.detector, []).append(job)
-            for jobs in batches.values():
+                taken.append(job)
+            for jobs in _batches(taken):
                 self._loop.call_soon_threadsafe(self._deliver, jobs, self._score(jobs))
 
     def _deliver(self, jobs: list[Job], outcomes: list[Outcome]) -> None:
@@ -97,3 +104,10 @@ class Batcher:
             if not job.future.cancelled():
                 job.future.set_result(outcome)
         self._on_batch(jobs[0].model, jobs[0].position.detector.names, jobs[0].queued, outcomes)
+
+
+def _batches(jobs: list[Job]) -> list[list[Job]]:
+    by_detector: dict[Detector, list[Job]] = {}
+    for job in jobs:
+        by_detector.setdefault(job.position.detector, []).append(job)
+    return [each[i : i + MAX_BATCH] for each in by_detector.values() for i in range(0, len(each), MAX_BATCH)]

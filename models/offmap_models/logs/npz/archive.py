@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,8 @@ _HIGHEST_RATIO = 700
 _ANY_RATIO_BYTES = 512 << 20
 _HEADER_BYTES = 16 << 10
 _IN_MEMORY_BYTES = 4 << 20
+# For a short episode, opening its file again for each small array would take longer than scoring it.
+_KEPT_BYTES = 2 << 10
 _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
@@ -64,9 +66,15 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
         raise InputError(f"{path} {what} ({error!s:.200})") from error
 
 
-def _header(member: IO[bytes]) -> Header:
-    # NumPy would read a header of any stated length before it refused it.
-    start = io.BytesIO(member.read(_HEADER_BYTES))
+def _header(content: bytes) -> Header:
+    """From the start of an array's file. NumPy would read a header of any stated length before it refused it."""
+    length = int.from_bytes(content[8:10], "little")
+    return _parsed(content[: min(12 + length, _HEADER_BYTES) - 2 * (content[6:8] == b"\1\0")])
+
+
+@lru_cache(maxsize=1024)
+def _parsed(header: bytes) -> Header:
+    start = io.BytesIO(header)
     first_version = np.lib.format.read_magic(start) == (1, 0)
     read = np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
     shape, fortran, dtype = read(start)
@@ -75,19 +83,33 @@ def _header(member: IO[bytes]) -> Header:
     return Header(shape, dtype, fortran, start.tell())
 
 
-class Archive:
-    """The table of contents of an `.npz`."""
+def _array(content: bytes) -> Array:
+    shape, dtype, fortran, offset = _header(content)
+    if dtype.hasobject or offset + math.prod(shape) * dtype.itemsize > len(content):
+        raise ValueError("it has changed since it was listed")
+    return np.ndarray(shape, dtype, bytearray(content), offset, order="F" if fortran else "C")
 
-    def __init__(self, path: Path) -> None:
+
+class Archive:
+    """The table of contents of an `.npz`. `verify` finds damage that would otherwise show once the rows are read."""
+
+    def __init__(self, path: Path, verify: bool = False) -> None:
         self.path = path
         self.headers: dict[str, Header] = {}
+        self._kept: dict[str, bytes] = {}
+        room = _KEPT_BYTES
         with _opened(path) as archive:
             members = [info for info in archive.infolist() if info.filename.endswith(".npy")]
             self._require_within_limits(members)
             for info in members:
                 name = info.filename.removesuffix(".npy")
                 with archive.open(info) as member:
-                    header = self.headers[name] = _header(member)
+                    header = self.headers[name] = _header(start := member.read(_HEADER_BYTES))
+                    # The checksum is compared once the end is reached.
+                    while verify and member.read(1 << 20):
+                        pass
+                if len(start) <= room:
+                    self._kept[name], room = start, room - len(start)
                 if not header.dtype.hasobject and header.offset + header.size > info.file_size:
                     raise ValueError(f'"{name}" is shorter than its shape, {shape_text(header.shape)}')
         checksums = [path.name, *((info.filename, info.CRC) for info in members)]
@@ -104,19 +126,18 @@ class Archive:
                 f"{self.path} would unpack to {unpacked >> 20:,} MB, more than {_HIGHEST_RATIO} times its size"
             )
 
-    def verify(self) -> None:
-        """Finds damage that would otherwise show only once the rows are read."""
-        with _opened(self.path) as archive:
-            if damaged := archive.testzip():
-                raise ValueError(f"{damaged} fails its checksum")
-
     def array(self, name: str, most_bytes: int = 8 * MOST_ROWS) -> Array:
         """One whole array."""
         if self.headers[name].dtype.hasobject:
             raise InputError(f'{self.path}: "{name}" is a pickled object, which offmap never opens')
         if self.headers[name].size > most_bytes:
             raise InputError(f'{self.path}: "{name}" takes more than {most_bytes / 1e6:.0f} MB, which is its limit')
+        if name in self._kept:
+            return _array(self._kept[name])
+        header = self.headers[name]
         with _opened(self.path) as archive, archive.open(f"{name}.npy") as member:
+            if header.size <= _IN_MEMORY_BYTES:
+                return _array(member.read(header.offset + header.size))
             return np.lib.format.read_array(member, allow_pickle=False)
 
     def pieces(self, names: Sequence[str], rows: range | Array) -> Iterator[Rows]:

@@ -85,9 +85,7 @@ def _read(paths: Sequence[Path], options: ReadOptions) -> Iterator[Episode]:
     replay, count = [], 0
     for path in paths:
         with options.reading(path):
-            archive = Archive(path)
-            if options.on_damage:
-                archive.verify()
+            archive = Archive(path, verify=options.on_damage is not None)
             if is_chunk(archive):
                 replay.append(_checked(archive))
             elif VERSION_ARRAY in archive.headers:

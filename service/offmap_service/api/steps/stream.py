@@ -33,7 +33,8 @@ _CLEAN_CLOSES = 1000, 1001
 async def stream(websocket: WebSocket, agent: str) -> None:
     await asyncio.sleep(service_of(websocket).throttle.admission_pause())
     await websocket.accept()
-    await _Stream(websocket).run(agent)
+    # In a task of its own, so that each step does not resume the framework's two dozen coroutines above this one.
+    await asyncio.create_task(_Stream(websocket).run(agent))
 
 
 class _Stream:
