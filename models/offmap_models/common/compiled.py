@@ -68,6 +68,6 @@ def _numba_type(annotation: Any) -> Any:
     import numba
 
     if annotation in (int, float, bool):
-        return numba.typeof(annotation())
+        return {int: numba.int64, float: numba.float64, bool: numba.boolean}[annotation]
     _, dtype, axes, layout = get_args(annotation)
     return numba.types.Array(getattr(numba, dtype), axes, layout, readonly=layout == "A", aligned=layout == "C")

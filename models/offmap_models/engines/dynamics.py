@@ -67,7 +67,8 @@ class DynamicsEngine:
         self._priors = {picture_output("prior", i): slice(*place) for i, place in zip(vectors, places, strict=True)}
         self._part = max(1, _MOST_VALUES // (regimes * (1 + features) * units))
         self._faults = self._motors + shared.LONGEST_DELAY + 2 * features
-        extras = dict.fromkeys(("fault_signals", "fault_matches"), (regimes, self._faults)) | {"activity": (1,)}
+        by_fault = (regimes, self._faults)
+        extras: dict[str, tuple[int, ...]] = {"fault_signals": by_fault, "fault_matches": by_fault, "activity": (1,)}
         outputs = ("next_state", "scores", "action_code", *self._priors, *extras)
         self.layout = GraphIO(1 + inputs + (shared.LONGEST_DELAY + 1) * actions + regimes, (), outputs, {}, extras)
 

@@ -18,7 +18,7 @@ _START_NOISE = 0.02
 @dataclass(frozen=True)
 class Gait:
     """One layer is a linear law. Several have a ReLU after each but the last, which has a tanh. Each hidden layer's
-    output gains a 1, as the features have. The phase advances by `pace` radians a step. `noise` is added to each action.
+    output gains a 1, as the features have. The phase advances by `pace` radians a step. Each action gets `noise`.
     """
 
     layers: list[Array]
@@ -29,7 +29,7 @@ class Gait:
         values = features(model, data, self.pace * row)
         for layer in self.layers[:-1]:
             values = np.append(np.maximum(layer @ values, 0), 1)
-        action = self.layers[-1] @ values
+        action: Array = self.layers[-1] @ values
         return (np.tanh(action) if self.layers[1:] else action) + rng.normal(0, self.noise, len(action))
 
     def save(self, body: str) -> None:

@@ -46,7 +46,8 @@ def _weighed(prediction: Outputs, usual_signals: Array, never_rests: Array) -> t
     rows, regimes, faults = prediction["fault_signals"].shape
     terms = np.empty((rows, regimes, faults + 3 * never_rests.shape[1] + 2), np.float32)
     misfits = np.empty((rows, regimes), np.float32)
-    weigh(*(prediction[name] for name in _WEIGHED), usual_signals, never_rests, terms, misfits)
+    signals, matches, observed, previous, activity = (prediction[name] for name in _WEIGHED)
+    weigh(signals, matches, observed, previous, activity, usual_signals, never_rests, terms, misfits)
     return terms, misfits
 
 

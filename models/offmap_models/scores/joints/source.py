@@ -52,7 +52,7 @@ class JointScores:
         self._weights = floats(own), floats(shared), picks, floats(fitted["intercept"]), floats(scale)
         self._gains = at.gains(spaces.rate, *statistics.AVERAGED_SPANS, 3, statistics.TRAVEL_SPAN)
         stretch = at.stretch(spaces.rate)
-        follows, spread = floats([self._follows, self._spread])
+        follows, spread = floats(self._follows), floats(self._spread)
         self._settings = follows, spread, self._gains, at.SHORT * stretch, SETTLING_ROWS * stretch
         erratic = np.clip(fitted["worst"][0] / self._spread / _ERRATIC, 1, _MOST_LENIENCY)
         # Steps and spikes in a sensor that follows no command average out in the slow statistics.
@@ -87,8 +87,8 @@ class JointScores:
         scores = np.empty((len(rows), len(STATISTICS), len(self._names)), np.float32)
         statistics.predict(own, shared, speeds, unrest, at.SHORT_AVERAGE, *self._weights, expected, sizes)
         statistics.standardise(move, expected, sizes, self._has_level, errors)
-        recent = own[:, at.SHORT_AVERAGE], speeds[:, at.RECENT_SPEED]
-        statistics.advance(state, rows, move, *recent, expected, sizes, errors, *self._settings, scores)
+        average, speed = own[:, at.SHORT_AVERAGE], speeds[:, at.RECENT_SPEED]
+        statistics.advance(state, rows, move, average, speed, expected, sizes, errors, *self._settings, scores)
         return _Stepped(state, scores, inputs, expected, errors)
 
     def trace(self, side: str | None, state: Array, steps: Steps, rows: Array, prediction: Outputs) -> Traces:
@@ -133,7 +133,7 @@ def _check_sizes(fitted: Fit, features: int, signals: int) -> None:
     """Compiled code does not check its indices."""
     picked = fitted["picks"].shape[-1]
     inputs = {"own": at.OWN_INPUTS, "shared": picked, "picks": picked, "scale": at.SPEEDS + 5}
-    shapes = {name: (4, features, count) for name, count in inputs.items()}
+    shapes: dict[str, tuple[int, ...]] = {name: (4, features, count) for name, count in inputs.items()}
     shapes |= {"intercept": (4, features), "command": (features,), "spread": (features,)}
     limits = {"picks": (0, at.SHARED_INPUTS * signals), "command": (-1, signals - features)}
     wrong = [name for name, shape in shapes.items() if fitted[name].shape != shape]
