@@ -95,6 +95,14 @@ _WORDS = {
         'the last action did not lead to the view that was expected in "{key}"',
         "Check that the controls do what they should, and that nothing has moved the agent.",
     ),
+    "absent": _Words(
+        'what usually moves in "{key}" around {pixel} has not moved for {duration}',
+        "Look at that place for something that is missing, or has stopped.",
+    ),
+    "odd_motion": _Words(
+        'what "{key}" shows has been moving unlike the nominal episodes for about {duration}',
+        "Look for a change in the load, the friction or the motors, or for something that pushes the agent.",
+    ),
     "camera_frozen": _Words(
         '"{key}" has shown the same picture for {observed} s, though the robot moved',
         "Check that camera's driver and cable.",

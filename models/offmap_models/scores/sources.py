@@ -17,6 +17,7 @@ SOURCES = {
     "camera_lag": "offmap_models.scores.cameras.lag",
     "camera_features": "offmap_models.scores.cameras.features",
     "dynamics": "offmap_models.scores.dynamics.source",
+    "motion": "offmap_models.scores.motion.source",
 }
 
 

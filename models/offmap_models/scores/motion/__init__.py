@@ -1,0 +1,1 @@
+"""Score sources for how a rendered picture moves over many steps."""

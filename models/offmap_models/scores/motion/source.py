@@ -1,0 +1,78 @@
+"""Absence and slow change, for each rendered picture of a model with long episodes."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from offmap.protocol.finding import Finding
+from offmap.spaces import Array, Spaces, Steps
+from offmap_models.detection.spec import ScoreSpec
+from offmap_models.scores.cameras.per_camera import Camera, PerCamera, StateFields, fit_each, spread_runs
+from offmap_models.scores.cameras.pictures import in_parts
+from offmap_models.scores.motion import absence, slow_change
+from offmap_models.scores.motion.frames import Moves, packed, small, unpacked
+from offmap_models.scores.source import Fit, Outputs, Run
+
+_SHORTEST_SIDE = 16
+_SHORTEST_EPISODE = 100
+_FEWEST_ROWS, _MOST_ROWS = 2000, 40_000
+
+
+def _still(before: Array, after: Array) -> Array:
+    return np.asarray((before == after).all((1, 2, 3)))
+
+
+def _moves(camera: Camera, runs: Sequence[Run]) -> Iterator[Moves]:
+    for run in runs:
+        after = np.concatenate([small(part) for part in in_parts(camera.frames(run.steps))])
+        before = np.r_[after[:1], after[:-1]]
+        yield Moves(before, after, run.prediction["action_code"], _still(before, after), np.arange(len(after)))
+
+
+def _longest_repeat(actions: Array) -> int:
+    changes = np.flatnonzero(np.r_[True, (actions[1:] != actions[:-1]).any(1), True])
+    return int(np.diff(changes).max()) - 1
+
+
+def _fit(camera: Camera, nominal: Sequence[Run]) -> Fit | None:
+    """Real cameras have sources of their own, and a short episode ends before these scores could rise."""
+    lengths = [len(run.steps) for run in nominal]
+    if camera.key.content or min(camera.key.shape[:2]) < _SHORTEST_SIDE:
+        return None
+    if np.median(lengths) < _SHORTEST_EPISODE or sum(lengths) < _FEWEST_ROWS:
+        return None
+    runs = list(spread_runs(nominal, _MOST_ROWS))
+    repeat = np.array(max(_longest_repeat(run.prediction["action_code"]) for run in runs))
+    return absence.fit(_moves(camera, runs)) | slow_change.fit(_moves(camera, runs)) | {"longest_repeat": repeat}
+
+
+class _Motion:
+    def __init__(self, camera: Camera, fitted: Fit) -> None:
+        self._camera, self._longest_repeat = camera, fitted["longest_repeat"]
+        self._absence, self._slow = absence.Absence(camera, fitted), slow_change.SlowChange(camera, fitted)
+        self.specs: tuple[ScoreSpec, ...] = self._absence.specs + self._slow.specs
+        last = small(np.zeros((1, *camera.key.shape), np.uint8)).shape[2:]
+        self._fields = StateFields(last=last, repeats=(), **self._absence.fields, **self._slow.fields)
+        self.state_size = self._fields.size
+
+    def step(self, state: Array, steps: Steps, rows: Array, prediction: Outputs) -> tuple[Array, Array]:
+        state, after, actions = state.copy(), small(self._camera.frames(steps)), prediction["action_code"]
+        kept = self._fields(state)
+        before = np.where((rows == 0)[:, None, None, None], after, unpacked(kept["last"]))
+        kept["repeats"][:] = (kept["repeats"] + 1) * ((actions == kept["actions"][:, 0]).all(1) & (rows > 0))
+        kept["last"][:] = packed(after)
+        # An agent that holds one action for longer than it ever did has been told to wait.
+        moves = Moves(before, after, actions, _still(before, after) | (kept["repeats"] > self._longest_repeat), rows)
+        return state, np.concatenate([self._absence.step(kept, moves), self._slow.step(kept, moves)], 1)
+
+    def explain(self, index: int, state: Array, steps: Steps, rows: Array, prediction: Outputs) -> Finding | None:
+        kept = self._fields(self.step(state, steps, rows, prediction)[0])
+        return (self._slow if index else self._absence).explain(kept, int(rows[0]))
+
+
+def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
+    return fit_each(_fit, spaces, nominal)
+
+
+def load(spaces: Spaces, fit: Fit) -> PerCamera[_Motion]:
+    return PerCamera(_Motion, spaces, fit)
