@@ -34,6 +34,7 @@ bench.add_command(field)
 @click.option("--model", help="Measure this model of one ENV, and train none. It is calibrated afresh.")
 @click.option("--minutes", type=options.Positive(), help=f"Training time of each model.  [default: {_DEFAULT_MINUTES}]")
 @click.option("--updates", type=click.IntRange(1), help="Train for this many updates, whatever the hardware.")
+@click.option("--training-seeds", type=click.IntRange(1, 100), default=1, help="Models to train on the same episodes.")
 @click.option("--baseline-updates", type=click.IntRange(0), default=500, help="For RIQN and PEDM. 0 skips baselines.")
 @click.option("--training-episodes", type=_count, default=400, help="DoorKey's are short, so it plays 10x every count.")
 @click.option("--calibration-episodes", type=_count, default=400)
@@ -54,6 +55,7 @@ def novelty(
     model: str | None,
     minutes: float | None,
     updates: int | None,
+    training_seeds: int,
     baseline_updates: int,
     training_episodes: int,
     calibration_episodes: int,
@@ -97,6 +99,7 @@ def novelty(
         trainers=trainers,
         out=out,
         model=model,
+        training_seeds=training_seeds,
     )
     paths, failures = run(plan, lambda line: click.echo(line, err=True))
     if paths:

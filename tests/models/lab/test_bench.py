@@ -77,6 +77,19 @@ def test_a_tiny_benchmark_runs_every_method_and_resumes(bench, cli, tmp_path):
     assert "is damaged" in cli("bench", "report", folder, "--out", tmp_path / "again").err
 
 
+def test_further_training_seeds_share_the_episodes_and_get_a_table(bench, cli, tmp_path):
+    done = bench(TOY, "--training-seeds", 2)
+    assert (done.status, "By training seed" in done.out) == (0, True), done.err
+    first, second = (tmp_path / "tests_toy_ToyEnv" / name for name in ("small", "small-seed-1"))
+    assert open_model(first / "model").digest != open_model(second / "model").digest
+    rows = json.loads((tmp_path / "novelty.json").read_text())
+    assert [row["novelty"] for row in rows if row["repeat"]] == [
+        row["novelty"] for row in rows if row["method"] == "offmap" and not row["repeat"]
+    ]
+    alone = cli("bench", "report", second, "--out", tmp_path / "alone", "--false-halt-rate", 0.2)
+    assert "name the first seed's too" in alone.err
+
+
 def without_specs(path):
     """As the first release wrote its scores."""
     with np.load(path) as file:

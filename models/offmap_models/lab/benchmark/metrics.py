@@ -31,6 +31,7 @@ class Row:
     novelty: str
     arch: str
     method: str
+    repeat: int
     held_out: bool
     catches: Catches
     nominal: FalseHalts
@@ -72,6 +73,7 @@ def evaluate(scores: Scores, rate: float) -> Iterator[Row]:
                 novelty=novelty,
                 arch=facts.arch,
                 method=method.name,
+                repeat=facts.repeat,
                 held_out=novelty in FRESH.get(suite.name, ()),
                 catches=catches(halts, [episode.onset for episode in episodes], suite.window),
                 nominal=nominal,

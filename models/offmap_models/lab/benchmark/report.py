@@ -32,15 +32,22 @@ def find_scores(runs: Sequence[Path]) -> list[Path]:
 
 def write_report(paths: Sequence[Path], rate: float, out: Path) -> str:
     """Writes novelty.json, novelty.md and the plots, and returns the tables."""
-    facts, rows = list[Facts](), list[Row]()
+    facts, rows, repeats, seen = list[Facts](), list[Row](), list[Row](), set[tuple[str, str, int]]()
     for scores in map(Scores.open, paths):
-        suite, arch = scores.facts.suite.name, scores.facts.arch
-        if any((each.suite.name, each.arch) == (suite, arch) for each in facts):
+        suite, arch, repeat = run = scores.facts.suite.name, scores.facts.arch, scores.facts.repeat
+        if run in seen:
             raise InputError(f"there are two runs of {suite} ({arch}): name only one of them")
-        facts.append(scores.facts)
-        rows += evaluate(scores, rate)
-    text = "\n".join([_summary(rows), _cells(rows), _environments(facts, rows)])
-    write_atomically(out / "novelty.json", json_lines(map(_flat, rows)))
+        seen.add(run)
+        if repeat:
+            repeats += (row for row in evaluate(scores, rate) if row.method == "offmap")
+        else:
+            facts.append(scores.facts)
+            rows += evaluate(scores, rate)
+    if not rows:
+        raise InputError("these runs hold only further training seeds: name the first seed's too")
+    tables = [_summary(rows), _cells(rows), *([_seeds(rows, repeats)] if repeats else []), _environments(facts, rows)]
+    text = "\n".join(tables)
+    write_atomically(out / "novelty.json", json_lines(map(_flat, rows + repeats)))
     write_atomically(out / "novelty.md", text.encode())
     plot_catches(rows, out / "caught.png")
     plot_divergences(facts, out / "divergences.png")
@@ -87,34 +94,37 @@ def _grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[R
     return groups
 
 
+def _caught(rows: Iterable[Row]) -> str:
+    met = [row.catches.caught >= CAUGHT_TARGET for row in rows]
+    return f"{sum(met)} of {len(met)}" if met else "-"
+
+
+def _in_time(row: Row, papers_delay: float | None) -> bool:
+    delay = row.catches.delay
+    soon = delay is not None and papers_delay is not None and delay <= papers_delay + _DELAY_ALLOWANCE
+    return soon and row.catches.caught >= _TIMED_SHARE
+
+
 def _summary(rows: Sequence[Row]) -> str:
     bounds = {(row.env, row.arch, row.novelty): row.paper_delay for row in rows if row.method == "offmap"}
 
-    def in_time(row: Row) -> bool:
-        delay, bound = row.catches.delay, bounds[row.env, row.arch, row.novelty]
-        soon = delay is not None and bound is not None and delay <= bound + _DELAY_ALLOWANCE
-        return soon and row.catches.caught >= _TIMED_SHARE
-
-    def caught(group: Iterable[Row]) -> str:
-        met = [row.catches.caught >= CAUGHT_TARGET for row in group]
-        return f"{sum(met)} of {len(met)}" if met else "-"
-
     def line(label: str, group: list[Row]) -> list[str]:
         nominal = list({row.env: row.nominal for row in group}.values())
-        timed = sum(bounds[row.env, row.arch, row.novelty] is not None for row in group)
+        delays = [bounds[row.env, row.arch, row.novelty] for row in group]
+        timed = sum(delay is not None for delay in delays)
         return [
             label,
-            caught(row for row in group if not row.held_out),
-            caught(row for row in group if row.held_out),
+            _caught(row for row in group if not row.held_out),
+            _caught(row for row in group if row.held_out),
             f"{fmean(row.catches.caught for row in group):.0%}",
-            f"{sum(map(in_time, group))} of {timed}" if timed else "-",
+            f"{sum(map(_in_time, group, delays))} of {timed}" if timed else "-",
             f"{fmean(row.auc for row in group):.2f}",
             f"{fmean(each.false_per_episode for each in nominal):.1%}",
             f"{fmean(each.false_per_step for each in nominal):.2%}",
             f"{fmean(row.microseconds for row in group):,.0f}",
         ]
 
-    header = ["Method", "95% caught: development", "held out", "Mean caught", "As soon as the paper's bound", "AUC"]
+    header = ["Method", "95% caught", "of the fresh ones", "Mean caught", "As soon as the paper's bound", "AUC"]
     header += ["False: episodes", "steps", "µs a step"]
     return table(header, (line(*entry) for entry in _grouped(rows, labeller(rows, "method")).items()))
 
@@ -142,6 +152,22 @@ def _cells(rows: Sequence[Row]) -> str:
     header = ["Environment", "Novelty", "Caught (interval)", "Delay", "with misses", "Paper's delay"]
     header += ["AUC: offmap / kl (or pp_mare) / paper", "KL bound here", "Best other method"]
     return table(header, map(line, _grouped(rows, lambda row: (row.env, row.arch, row.novelty)).values()))
+
+
+def _seeds(rows: Sequence[Row], repeats: Sequence[Row]) -> str:
+    def line(group: list[Row]) -> list[str]:
+        by_seed = [own for _, own in sorted(_grouped(group, lambda row: row.repeat).items())]
+        figures: list[Callable[[list[Row]], object]] = [
+            lambda own: _caught(row for row in own if not row.held_out),
+            lambda own: _caught(row for row in own if row.held_out),
+            lambda own: sum(_in_time(row, row.paper_delay) for row in own),
+            lambda own: own[0].nominal.false_halts,
+        ]
+        return [labeller(rows, "env")(group[0]), *(", ".join(str(each(own)) for own in by_seed) for each in figures)]
+
+    header = ["By training seed", "95% caught", "of the fresh ones", "As soon as the paper's bound", "False halts"]
+    ours = [*(row for row in rows if row.method == "offmap"), *repeats]
+    return table(header, map(line, _grouped(ours, lambda row: (row.env, row.arch)).values()))
 
 
 def _brief(row: Row) -> str:

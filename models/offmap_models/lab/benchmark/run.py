@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import TypeVar
 
@@ -41,6 +42,7 @@ class Plan:
     trainers: int
     out: Path
     model: str | None = None
+    training_seeds: int = 1
 
     def jobs(self, suite: Suite) -> list[Job]:
         """Raises if the folders were started with other settings."""
@@ -49,12 +51,15 @@ class Plan:
         given = open_model(self.model) if self.model else None
         archs = [f"model-{_file_name(given.name)}"] if given else self.archs
         source: dict[str, object] = {"model": given.digest} if given else {"effort": self.effort}
-        for arch in archs:
-            _require_same_settings(
-                folder / arch, source | {"baseline_updates": self.baseline_updates, "rate": self.rate}
-            )
-        shared = (self.effort, self.baseline_updates, self.rate, self.seed, self.device, folder / "episodes")
-        return [Job(suite, arch, *shared, folder / arch, self.model) for arch in archs]
+        jobs = []
+        for arch, repeat in product(archs, range(1 if given else self.training_seeds)):
+            # The baselines do not depend on the world model, so they run with its first seed alone.
+            updates, seed = 0 if repeat else self.baseline_updates, self.seed + repeat
+            own = folder / (f"{arch}-seed-{seed}" if repeat else arch)
+            _require_same_settings(own, source | {"baseline_updates": updates, "rate": self.rate})
+            settings = (self.effort, updates, self.rate, seed, self.device, folder / "episodes")
+            jobs.append(Job(suite, arch, *settings, own, self.model, repeat))
+        return jobs
 
 
 def _file_name(name: str) -> str:
@@ -94,7 +99,7 @@ def run(plan: Plan, say: Callable[[str], None]) -> tuple[list[Path], dict[str, B
                 games = unplayed(suite, plan.counts, plan.seed, due[0].episodes)
                 attempt(suite.name, "played", record, games, plan.players if plan.players > 1 else 0)
             for job in due if suite.name not in failures else ():
-                name = f"{suite.name} ({job.arch})"
+                name = f"{suite.name} ({job.folder.name})"
                 if plan.trainers > 1:
                     trainers.submit(attempt, name, "scored", measure, [job], 1)
                 else:

@@ -42,6 +42,8 @@ class Facts:
     lengths: dict[str, list[int]]
     specs: tuple[ScoreSpec, ...] = ()
     """Of the model's scores. Files from before score sources have none."""
+    repeat: int = 0
+    """How many models of other training seeds came before this one, on the same episodes."""
 
     def all_specs(self) -> tuple[ScoreSpec, ...]:
         """One for each of `names`. A score with no stored spec is summed, as a graph's own scores are."""

@@ -63,6 +63,7 @@ class Job:
     episodes: Path
     folder: Path
     model: str | None = None
+    repeat: int = 0
 
 
 def measure(job: Job) -> None:
@@ -112,6 +113,7 @@ def measure(job: Job) -> None:
         names=tuple(names),
         lengths={name: [episode.rows for episode in group] for name, group in groups.items()},
         specs=storable(scorer.specs),
+        repeat=job.repeat,
     )
     by_group = {name: [next(scored) for _ in group] for name, group in groups.items()}
     Scores(facts, by_group).save(job.folder / SCORES_FILE)
