@@ -81,7 +81,7 @@ def fit(nominal: Iterable[Moves]) -> Fit:
         own_events, bands = _observe(moves)
         runs.append((own_events, _inputs(averaged(bands, _ACTIVITY_SHARE), moves.actions), moves.paused))
     events, inputs, _ = map(np.concatenate, zip(*runs, strict=True))
-    regions, kinds, weights, rates = [], [], [], []
+    regions, kinds, weights, rates = list[int](), list[int](), [], []
     for number, region in enumerate(_REGIONS):
         happened = (events[:, number, None] >> np.arange(_KINDS, dtype=np.int32) & 1).astype(np.float32)
         rate, used = happened.mean(0), _elsewhere(region, inputs.shape[1])

@@ -85,7 +85,7 @@ def fit(nominal: Iterable[Moves]) -> Fit:
         drift = np.linalg.norm(averages[:, :_MOTIONS] @ axes[-1], axis=1, keepdims=True)
         sizes.append(np.sqrt((np.c_[drift, averages[:, _MOTIONS:]] ** 2).mean(0)) + _TINY)
     # The length of many errors varies less than one error does, so it counts double.
-    return fitted | {"drift_axes": np.array(axes), "sizes": np.array(sizes) / np.float32([2, 1, 1, 1])}
+    return fitted | {"drift_axes": np.array(axes), "sizes": np.array(sizes) / np.array([2, 1, 1, 1], np.float32)}
 
 
 class SlowChange:
