@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 TORCH := 2.13.0
 RUNS ?= $(or $(TMPDIR),/tmp)/offmap-runs
 
-.PHONY: demo test lint check-wheel doorkey faults soak test-sheeprl test-ros test-lerobot constraints
+.PHONY: demo test lint check-wheel doorkey novelty faults soak test-sheeprl test-ros test-lerobot constraints
 
 demo: .venv/service.installed
 	$(BIN)/offmap demo
@@ -60,6 +60,14 @@ doorkey: .venv/service.installed
 	$(BIN)/offmap record doorkey --policy competent --episodes 2000 --seed 100 --out $(RUNS)/doorkey-calibration
 	$(BIN)/offmap train $(RUNS)/doorkey-training --updates 6000 --half --out $(RUNS)/doorkey
 	$(BIN)/offmap calibrate $(RUNS)/doorkey $(RUNS)/doorkey-calibration --out $(RUNS)/doorkey
+
+# The novelty benchmark's tables, into $(RUNS)/novelty. It resumes, and ARGS='--training-seeds 3' trains further models.
+novelty: .venv/dev.installed
+	$(BIN)/offmap bench novelty doorkey --model doorkey --training-episodes 50 --calibration-episodes 100 --episodes 10 \
+		--baseline-updates 300 --out $(RUNS)/novelty
+	$(BIN)/offmap bench novelty freeway cartpole boxing kangaroo seaquest walker quadruped humanoid --updates 1300 \
+		--training-episodes 120 --calibration-episodes 134 --episodes 30 --baseline-updates 300 --out $(RUNS)/novelty $(ARGS)
+	$(BIN)/offmap bench report $(RUNS)/novelty --out $(RUNS)/novelty
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
