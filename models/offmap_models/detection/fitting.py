@@ -81,7 +81,8 @@ def fit_rule(
     rate, least, usual = budget.rate_per_block(block_rows), channels.least_limits, np.median(peaks, axis=0)
     if budget.steps_between_false_halts:
         nominal = np.delete(peaks[:, summed:], list(bad), axis=0)
-        least[summed:] = np.maximum(least[summed:], far_limits(nominal, 1 / (rate * len(blocks))))
+        far = far_limits(nominal, 1 / (rate * len(blocks)), [specs[index] for index in channels.plain])
+        least[summed:] = np.maximum(least[summed:], far)
     for each in found:
         beyond = each.lasts | (peaks[each.blocks] > each.rest)
         # A passing event raises the limits of the statistics that it reached, and no others.

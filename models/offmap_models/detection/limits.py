@@ -17,6 +17,8 @@ _POWER_PEAKS, _LEAST_PEAK = (5, 12), 0.03
 _CAUTION = 10
 # Of the highest peak. Two stray contacts among zeros must not put a joint's limit out of any fault's reach.
 _MOST_GROWTH = 12
+# Of a tail beyond its score's saturation. One stumble among few peaks would otherwise pass for a heavy one.
+_LIGHT_POWER = 0.14
 
 
 class Tail(NamedTuple):
@@ -71,7 +73,7 @@ def fit_limits(tails: Sequence[Tail], peaks: Array, rate: float) -> Limits:
     return Limits(level, start + width * np.expm1(shape * seen) / shape + slopes * (level - seen), slopes)
 
 
-def far_limits(peaks: Array, reach: float) -> Array:
+def far_limits(peaks: Array, reach: float, specs: Sequence[ScoreSpec]) -> Array:
     """The lowest limits for a budget that reaches `reach` times as far as the `peaks`, [blocks, statistics].
 
     Rare states give a score a tail that falls off as a power, which an exponential would underrate many times over.
@@ -81,5 +83,7 @@ def far_limits(peaks: Array, reach: float) -> Array:
         return np.zeros(peaks.shape[1])
     logs = np.log(np.sort(peaks, axis=0)[::-1] + _LEAST_PEAK)
     power = np.max([logs[:count].mean(0) - logs[count] for count in _POWER_PEAKS], axis=0)
-    growth = np.minimum(power * np.log(reach * min(reach, _CAUTION)), np.log(_MOST_GROWTH))
-    return np.asarray(np.exp(logs[0] + growth))
+    log_reach = np.log(reach * min(reach, _CAUTION))
+    growth = np.minimum(power * log_reach, np.log(_MOST_GROWTH))
+    saturations = np.log([spec.saturation or np.inf for spec in specs])
+    return np.asarray(np.exp(np.minimum(logs[0] + growth, np.maximum(logs[0], saturations) + _LIGHT_POWER * log_reach)))

@@ -106,6 +106,17 @@ def test_a_budget_far_beyond_the_stream_holds_for_a_tail_that_falls_as_a_power(p
     assert "95% interval is 6,777 and up" in fits[0].budget_text()
 
 
+def test_one_stumble_does_not_put_a_saturating_scores_limit_out_of_reach():
+    log = np.random.default_rng(5).normal(0, 1, (20_000, 1))
+    log[::4000, 0] = [5, 6, 7, 8, 10]
+
+    def limit(saturation):
+        fit = fit_rule([log], Budget(None, 5e5), [ScoreSpec("clipped", saturation=saturation)]).thresholds
+        return fit.threshold / fit.plain_weights[0]
+
+    assert 20 < limit(10) < 25 < 40 < limit(None)
+
+
 def test_the_threshold_is_the_conformal_order_statistic():
     assert budget.threshold(np.arange(99.0), 0.01) == pytest.approx(98, abs=0.011)
     assert budget.threshold(np.arange(300.0)[::-1], 0.01) == pytest.approx(297, abs=0.011)

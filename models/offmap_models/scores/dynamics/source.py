@@ -115,6 +115,7 @@ class DynamicsScores:
                 statistic=str(name),
                 floor=_ONE_REPEAT if name == "stuck" else -np.inf,
                 span=_SPANS[name],
+                saturation=_NOMINAL_PEAK,
             )
             for name in names[present]
         )
