@@ -1,6 +1,6 @@
 """Memory and speed of reading a large bag, beside `rosbags` alone on the same topics.
 
-    python -m benchmarks.bags FOLDER [--gigabytes 1] [--storage mcap]
+    python -m benchmarks.robots.bags FOLDER [--gigabytes 1] [--storage mcap]
 
 It writes two bags into FOLDER, unless they are there: one that is mostly raw camera frames, and one of small
 messages only. Each is read in a process of its own, and the best of three runs counts.
@@ -88,7 +88,7 @@ def main(folder: Path, gigabytes: float, storage: str, runs: int) -> None:
             write_bag(bag, _events(kind, gigabytes * 1e9), storage)
         size = sum(file.stat().st_size for file in bag.iterdir()) / 1e9
         for reader in ("rosbags", "offmap"):
-            code = "import sys; from benchmarks.bags import _measure; _measure(*sys.argv[1:])"
+            code = "import sys; from benchmarks.robots.bags import _measure; _measure(*sys.argv[1:])"
             command = [sys.executable, "-c", code, reader, str(bag), str(mapping)]
             seconds, cpu, peak = min(json.loads(subprocess.check_output(command)) for _ in range(runs))
             click.echo(f"{kind}, {size:.2f} GB, {reader}: {seconds:.1f} s ({cpu:.1f} s of CPU), peak {peak:.0f} MB")

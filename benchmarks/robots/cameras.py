@@ -1,6 +1,6 @@
 """Staged faults in a real robot's video, in the logged light and in another, and what the camera costs the joints.
 
-python -m benchmarks.cameras DATASET [--encoder NAME] [--quarters 1 3]
+python -m benchmarks.robots.cameras DATASET [--encoder NAME] [--quarters 1 3]
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """A published Walker2d policy in closed loop: `offmap train` on ten minutes of walking, then five faults.
 
-Run as `python -m benchmarks.walker POLICY.safetensors --work DIR`. What DIR already holds is not made again.
+Run as `python -m benchmarks.robots.walker POLICY.safetensors --work DIR`. What DIR already holds is not made again.
 The policy is the SAC actor of DLR-RM/rl-trained-agents (MIT), with its layers named layer0, layer1 and out.
 """
 

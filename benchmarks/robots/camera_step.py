@@ -1,6 +1,6 @@
 """The time that one step of one robot with two cameras takes on one core, from full-size frames to the verdict.
 
-python -m benchmarks.camera_step DATASET [--encoder NAME]
+python -m benchmarks.robots.camera_step DATASET [--encoder NAME]
 """
 
 import argparse
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.cameras import fitted
+from benchmarks.robots.cameras import fitted
 from offmap_models.logs.episode import Episode, Rows
 from offmap_models.logs.formats import find_episodes
 from offmap_models.training.spaces import infer_spaces

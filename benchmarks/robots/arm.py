@@ -1,6 +1,6 @@
 """Task failures of a simulated arm, from 50 nominal episodes, beside nearest neighbours on the same features.
 
-python -m benchmarks.arm [--trials 20]
+python -m benchmarks.robots.arm [--trials 20]
 """
 
 import argparse
@@ -11,8 +11,8 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from benchmarks.arm_task import FAILURES, RATE, Arm
-from benchmarks.cameras import BUDGET, fitted, whole
+from benchmarks.robots.arm_task import FAILURES, RATE, Arm
+from benchmarks.robots.cameras import BUDGET, fitted, whole
 from offmap.spaces import Array, Steps
 from offmap_models.detection.budget import rank
 from offmap_models.drills.log_drill import run_trials
