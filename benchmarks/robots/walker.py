@@ -129,20 +129,20 @@ def on_fault(model: Path, world: World, name: str) -> dict:
     }
 
 
-def on_nominal(model: Path, world: World, minutes: int) -> dict:
+def on_nominal(model: Path, world: World, minutes: int, share: slice) -> dict:
     episodes = find_episodes([world.logs(f"nominal-{minutes}", 10_000_000 * world.loaded + 10_000, minutes * 60 * HZ)])
     false_halts = upright = 0
-    for result in replay(open_model(model), episodes):
+    for result in replay(open_model(model), episodes[share]):
         rows = max(result.episode.rows - RUN_UP * fell(result.episode), 0)
         early = result.halt_step is not None and result.halt_step < rows
         false_halts, upright = false_halts + early, upright + (result.halt_step if early else rows)
     return {"false_halts": false_halts, "upright_hours": round(upright / HZ / 3600, 2)}
 
 
-def figures(model: Path, world: World, minutes: int, faults: list[str]) -> dict:
-    cache = world.folder / f"{model.name}-{minutes}.json"
+def figures(model: Path, world: World, minutes: int, share: slice, faults: list[str]) -> dict:
+    cache = world.folder / f"{model.name}-{minutes}-{share.start}-of-{share.step}.json"
     if not cache.exists():
-        results = {name: on_fault(model, world, name) for name in faults} | on_nominal(model, world, minutes)
+        results = {name: on_fault(model, world, name) for name in faults} | on_nominal(model, world, minutes, share)
         cache.write_text(json.dumps({"family": open_model(model).family} | results))
     return json.loads(cache.read_text())
 
@@ -155,26 +155,26 @@ def run(*arguments: object) -> None:
 @click.argument("policy", type=click.Path(exists=True, dir_okay=False))
 @click.option("--work", type=click.Path(path_type=Path), required=True)
 @click.option("--seed", "seeds", type=int, multiple=True, default=[0, 1, 2], help="Of training. Repeatable.")
-@click.option("--minutes", default=690, help="Of fresh nominal walking. The default holds ten upright hours.")
+@click.option("--minutes", default=690, help="Of fresh walking, which the seeds share. Over ten upright hours.")
 @click.option("--noise", is_flag=True, help="Add sensor noise to everything.")
 @click.option("--adapt", is_flag=True, help="Also adapt each model to the payload, and try it with and without.")
 def main(policy: str, work: Path, seeds: tuple[int, ...], minutes: int, noise: bool, adapt: bool) -> None:
     weights, folder = load_file(policy), work / ("noisy" if noise else "clean")
     plain, loaded = World(weights, folder, noise), World(weights, folder / "loaded", noise, loaded=True)
     others = [name for name in FAULTS if name != "payload"]
-    for seed in seeds:
+    for number, seed in enumerate(seeds):
+        share = slice(number, None, len(seeds))
         model, child, old = folder / f"model-{seed}", folder / f"adapted-{seed}", plain.logs("train", 0, TRAINING_ROWS)
         if not model.exists():
             run("train", old, "--out", model, "--seed", seed, "--hz", HZ, "--hours-between-false-halts", 1)
-        click.echo(f"seed {seed}: {json.dumps(figures(model, plain, minutes, list(FAULTS)))}")
+        click.echo(f"seed {seed}: {json.dumps(figures(model, plain, minutes, share, list(FAULTS)))}")
         if adapt:
             if not child.exists():
                 new = loaded.logs("train", 5_000_000, TRAINING_ROWS)
                 run("adapt", model, new, "--keep", old, "--out", child, "--seed", seed, "--accept-loss")
             for name, world in {"without": plain, "with": loaded}.items():
-                click.echo(
-                    f"seed {seed}, adapted, {name} the payload: {json.dumps(figures(child, world, minutes, others))}"
-                )
+                results = figures(child, world, minutes, share, others)
+                click.echo(f"seed {seed}, adapted, {name} the payload: {json.dumps(results)}")
 
 
 if __name__ == "__main__":
