@@ -12,7 +12,7 @@ from offmap.errors import InputError
 from offmap.spaces import Array
 from offmap_models.detection.budget import Budget, shortfall, threshold
 from offmap_models.detection.cusum import CUSUM, ONE_STEP, Sum, average
-from offmap_models.detection.limits import far_limits, fit_limits, tail_of_score, tail_of_sum
+from offmap_models.detection.limits import far_limits, fit_limits, tail_of_score, tail_of_sum, wander_limits
 from offmap_models.detection.outliers import lasts, outliers
 from offmap_models.detection.spec import ScoreSpec
 from offmap_models.detection.surprise import Reference, Signals, fit_references
@@ -82,7 +82,7 @@ def fit_rule(
     if budget.steps_between_false_halts:
         nominal = np.delete(peaks[:, summed:], list(bad), axis=0)
         far = far_limits(nominal, 1 / (rate * len(blocks)), [specs[index] for index in channels.plain])
-        least[summed:] = np.maximum(least[summed:], far)
+        least[summed:] = np.max([least[summed:], far, wander_limits(nominal, rate)], axis=0)
     for each in found:
         beyond = each.lasts | (peaks[each.blocks] > each.rest)
         # A passing event raises the limits of the statistics that it reached, and no others.

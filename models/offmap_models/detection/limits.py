@@ -19,6 +19,8 @@ _CAUTION = 10
 _MOST_GROWTH = 12
 # Of a tail beyond its score's saturation. One stumble among few peaks would otherwise pass for a heavy one.
 _LIGHT_POWER = 0.14
+# A short stream understates how slowly a statistic wanders, and several statistics share the budget.
+_WANDER_CAUTION, _FEWEST_FREEDOMS = 3, 2.5
 
 
 class Tail(NamedTuple):
@@ -84,6 +86,24 @@ def far_limits(peaks: Array, reach: float, specs: Sequence[ScoreSpec]) -> Array:
     logs = np.log(np.sort(peaks, axis=0)[::-1] + _LEAST_PEAK)
     power = np.max([logs[:count].mean(0) - logs[count] for count in _POWER_PEAKS], axis=0)
     log_reach = np.log(reach * min(reach, _CAUTION))
-    growth = np.minimum(power * log_reach, np.log(_MOST_GROWTH))
-    saturations = np.log([spec.saturation or np.inf for spec in specs])
-    return np.asarray(np.exp(np.minimum(logs[0] + growth, np.maximum(logs[0], saturations) + _LIGHT_POWER * log_reach)))
+    top, saturations = np.exp(logs[0]), np.array([spec.saturation or 0 for spec in specs])
+    most = np.where(saturations, np.maximum(top, saturations) * np.exp(_LIGHT_POWER * log_reach), _MOST_GROWTH * top)
+    return np.maximum(np.exp(np.minimum(logs[0] + power * log_reach, np.log(most))), [spec.far_floor for spec in specs])
+
+
+def wander_limits(peaks: Array, rate: float) -> Array:
+    """The lowest limits for statistics that wander slowly, from `peaks` in order of time, [blocks, statistics].
+
+    A stream holds few independent values of such a statistic, so its spread is uncertain, as in Student's t.
+    """
+    from scipy.signal import fftconvolve
+    from scipy.special import stdtrit
+
+    if not peaks.size:
+        return np.zeros(peaks.shape[1])
+    centred = peaks - peaks.mean(0)
+    products = fftconvolve(centred, centred[::-1], axes=0)[len(peaks) - 1 :]
+    correlations = products[1:] / (products[0] + _EXPONENTIAL)
+    blocks_a_value = 1 + 2 * (correlations * np.cumprod(correlations > 0, axis=0)).sum(0)
+    freedom = np.maximum(len(peaks) / blocks_a_value / _WANDER_CAUTION, _FEWEST_FREEDOMS)
+    return np.asarray(peaks.mean(0) - peaks.std(0) * stdtrit(freedom, rate / _WANDER_CAUTION))

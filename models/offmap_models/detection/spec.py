@@ -28,5 +28,7 @@ class ScoreSpec:
     """The steps that it averages over, and so stays high for after a brief event."""
     leniency: float = 1.0
     """Above 1, its limit lies that many times further beyond its nominal peaks, and it uses less of the budget."""
+    far_floor: float = 0.0
+    """The lowest limit under a budget in steps that reaches beyond the logs."""
     saturation: float | None = None
     """For an average of clipped terms: the value beyond which its tail is light."""

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from scipy import stats
 from scipy.signal import lfilter
 from scipy.stats import betabinom
 
@@ -115,6 +116,16 @@ def test_one_stumble_does_not_put_a_saturating_scores_limit_out_of_reach():
         return fit.threshold / fit.plain_weights[0]
 
     assert 20 < limit(10) < 25 < 40 < limit(None)
+
+
+def test_a_budget_holds_for_a_score_that_wanders_about_as_slowly_as_the_log_is_long():
+    rng, above = np.random.default_rng(5), []
+    for _ in range(40):
+        drift = lfilter([np.sqrt(2 / 8000)], [1, 1 / 8000 - 1], rng.normal(size=20_000), zi=rng.normal(size=1))[0]
+        fit = fit_rule([np.abs(drift)[:, None]], Budget(None, 1e6), [ScoreSpec("zero")]).thresholds
+        above.append(2 * stats.norm.sf(fit.threshold / fit.plain_weights[0]))
+    # An agent is halted once in each block of 200 steps that it spends above the limit.
+    assert 200 / np.mean(above) >= 0.7 * 1e6
 
 
 def test_the_threshold_is_the_conformal_order_statistic():

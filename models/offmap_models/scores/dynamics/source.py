@@ -22,6 +22,10 @@ _WEIGHED = ("fault_signals", "fault_matches", "observed", "previous", "activity"
 _SIGNED = ("motor", "bias", "push")
 # An average is scaled so that its nominal peak is at most this, or one with rare spikes would drown its group.
 _NOMINAL_PEAK = 10.0
+# In a state that training seldom saw, the model's own lasting error looks like a sensor's bias.
+_SATURATIONS = {"bias": 2 * _NOMINAL_PEAK, "stuck": None}
+# Without noise, the scores stay far below 1 in all but such states.
+_FAR_FLOOR = 5.0
 _LEAST_DEVIATION = 0.3
 _CLEARLY_STUCK = 4.0
 # A reading that turns round can repeat once by chance, too seldom for a calibration to show it.
@@ -115,7 +119,8 @@ class DynamicsScores:
                 statistic=str(name),
                 floor=_ONE_REPEAT if name == "stuck" else -np.inf,
                 span=_SPANS[name],
-                saturation=_NOMINAL_PEAK,
+                far_floor=_FAR_FLOOR,
+                saturation=_SATURATIONS.get(name, _NOMINAL_PEAK),
             )
             for name in names[present]
         )

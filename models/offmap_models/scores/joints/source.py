@@ -24,6 +24,8 @@ _KINDS = {"push": "bias", "drift": "bias", "offset": "bias", "shake": "shaking"}
 _SUDDEN = 10
 # A swinging sensor can repeat once by chance as it turns round, too seldom for a calibration to show it.
 _ONE_REPEAT = 8.0
+# A joint's zero may happen to stay put for the whole of a log, and wander later.
+_WANDERING_ZERO = 5.0
 # A feature whose worst one-step errors exceed this share of its spread, such as a finger in contact, has outliers that
 # few episodes cannot show. It gets a wider margin, so that they do not set every other feature's limit.
 _ERRATIC, _MOST_LENIENCY = 0.04, 3
@@ -67,6 +69,7 @@ class JointScores:
                 floor=_ONE_REPEAT if statistic == "stuck" and not follows else -np.inf,
                 span=spans.get(statistic, 1),
                 leniency=float(lenient),
+                far_floor=_WANDERING_ZERO if statistic == "offset" else 0.0,
             )
             for statistic in STATISTICS
             for key, name, follows, lenient in zip(
