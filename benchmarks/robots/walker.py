@@ -113,7 +113,8 @@ def fell(episode: Episode) -> bool:
 
 def on_fault(model: Path, world: World, name: str) -> dict:
     """Caught means within a second of the onset, and before any fall."""
-    episodes = find_episodes([world.logs(name, 30_000 + 100 * list(FAULTS).index(name))])
+    # Seeds from 30,000 informed the scores and limits.
+    episodes = find_episodes([world.logs(name, 40_000 + 100 * list(FAULTS).index(name))])
     results = [each for each in replay(open_model(model), episodes) if each.episode.rows > ONSET]
     halted = [each for each in results if each.halt_step is not None and each.halt_step >= ONSET]
     caught = [each for each in halted if each.halt_step <= min(ONSET + HZ, each.episode.rows - 2)]

@@ -79,9 +79,10 @@ def fit_rule(
         peaks = channels.peaks(blocks, bad)
     block_rows, summed = sum(lengths) / len(blocks), len(channels.sums) * len(channels.summed)
     rate, least, usual = budget.rate_per_block(block_rows), channels.least_limits, np.median(peaks, axis=0)
+    most = np.full_like(least, np.inf)
     if budget.steps_between_false_halts:
         nominal = np.delete(peaks[:, summed:], list(bad), axis=0)
-        far = far_limits(nominal, 1 / (rate * len(blocks)), [specs[index] for index in channels.plain])
+        far, most[summed:] = far_limits(nominal, 1 / (rate * len(blocks)), [specs[index] for index in channels.plain])
         least[summed:] = np.max([least[summed:], far, wander_limits(nominal, rate)], axis=0)
     for each in found:
         beyond = each.lasts | (peaks[each.blocks] > each.rest)
@@ -94,7 +95,7 @@ def fit_rule(
         for own in groups.values()
     ]
     level = max(fit.threshold for fit in fits)
-    limits = np.max([least, *(fit.values for fit in fits)], axis=0)
+    limits = np.minimum(np.max([least, *(fit.values for fit in fits)], axis=0), most)
     weights = level / limits
     warning_level = threshold((peaks * weights).max(1), max(rate, min(0.5, _WARNING_FACTOR * rate)))
     thresholds = Thresholds(

@@ -11,14 +11,14 @@ from offmap_models.detection.cusum import CUSUM, ONE_STEP, Sum
 from offmap_models.detection.spec import ScoreSpec
 
 _LOWEST_THRESHOLD = 1.0
-_EXPONENTIAL = 1e-6
+_EXPONENTIAL, _HEAVY = 1e-6, 0.3
 _POWER_PEAKS, _LEAST_PEAK = (5, 12), 0.03
 # A power from so few peaks is rough, so the reach counts up to this many times over.
 _CAUTION = 10
 # Of the highest peak. Two stray contacts among zeros must not put a joint's limit out of any fault's reach.
 _MOST_GROWTH = 12
 # Of a tail beyond its score's saturation. One stumble among few peaks would otherwise pass for a heavy one.
-_LIGHT_POWER = 0.14
+_LIGHT_POWER, _ABOVE_THE_TOP = 0.14, 1.25
 # A short stream understates how slowly a statistic wanders, and several statistics share the budget.
 _WANDER_CAUTION, _FEWEST_FREEDOMS = 3, 2.5
 
@@ -45,11 +45,11 @@ class Limits(NamedTuple):
 
 
 def tail_of_sum(kind: Sum) -> Tail:
-    return {ONE_STEP: Tail(0.2), CUSUM: Tail(5.0, 0.3)}.get(kind, Tail(0.05, 0.1))
+    return {ONE_STEP: Tail(0.2), CUSUM: Tail(5.0, _HEAVY)}.get(kind, Tail(0.05, 0.1))
 
 
 def tail_of_score(spec: ScoreSpec) -> Tail:
-    return Tail(0.3, share=0.05, leniency=spec.leniency)
+    return Tail(0.3, _HEAVY if spec.heavy_tail else _EXPONENTIAL, 0.05, spec.leniency)
 
 
 def fit_limits(tails: Sequence[Tail], peaks: Array, rate: float) -> Limits:
@@ -75,20 +75,23 @@ def fit_limits(tails: Sequence[Tail], peaks: Array, rate: float) -> Limits:
     return Limits(level, start + width * np.expm1(shape * seen) / shape + slopes * (level - seen), slopes)
 
 
-def far_limits(peaks: Array, reach: float, specs: Sequence[ScoreSpec]) -> Array:
-    """The lowest limits for a budget that reaches `reach` times as far as the `peaks`, [blocks, statistics].
+def far_limits(peaks: Array, reach: float, specs: Sequence[ScoreSpec]) -> tuple[Array, Array]:
+    """The lowest and highest limits for a budget that reaches `reach` times as far as `peaks`, [blocks, statistics].
 
     Rare states give a score a tail that falls off as a power, which an exponential would underrate many times over.
     That power is the larger of two of Hill's (1975) estimates from the highest peaks.
+    A score that saturates has a highest limit, since under a fault it levels off too, and might never reach more.
     """
     if reach <= 1 or len(peaks) <= max(_POWER_PEAKS):
-        return np.zeros(peaks.shape[1])
+        return np.zeros(len(specs)), np.full(len(specs), np.inf)
     logs = np.log(np.sort(peaks, axis=0)[::-1] + _LEAST_PEAK)
     power = np.max([logs[:count].mean(0) - logs[count] for count in _POWER_PEAKS], axis=0)
-    log_reach = np.log(reach * min(reach, _CAUTION))
-    top, saturations = np.exp(logs[0]), np.array([spec.saturation or 0 for spec in specs])
-    most = np.where(saturations, np.maximum(top, saturations) * np.exp(_LIGHT_POWER * log_reach), _MOST_GROWTH * top)
-    return np.maximum(np.exp(np.minimum(logs[0] + power * log_reach, np.log(most))), [spec.far_floor for spec in specs])
+    log_reach, top = np.log(reach * min(reach, _CAUTION)), np.exp(logs[0])
+    saturations = np.array([spec.saturation or np.inf for spec in specs])
+    highest = np.maximum(saturations * np.exp(_LIGHT_POWER * log_reach), _ABOVE_THE_TOP * top)
+    most = np.where(np.isfinite(highest), highest, _MOST_GROWTH * top)
+    lowest = np.exp(np.minimum(logs[0] + power * log_reach, np.log(most)))
+    return np.maximum(lowest, [spec.far_floor for spec in specs]), highest
 
 
 def wander_limits(peaks: Array, rate: float) -> Array:

@@ -28,6 +28,8 @@ class ScoreSpec:
     """The steps that it averages over, and so stays high for after a brief event."""
     leniency: float = 1.0
     """Above 1, its limit lies that many times further beyond its nominal peaks, and it uses less of the budget."""
+    heavy_tail: bool = False
+    """Whether a rare nominal episode may peak far above the rest. That then raises the other scores' limits less."""
     far_floor: float = 0.0
     """The lowest limit under a budget in steps that reaches beyond the logs."""
     saturation: float | None = None

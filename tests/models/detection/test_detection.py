@@ -107,15 +107,28 @@ def test_a_budget_far_beyond_the_stream_holds_for_a_tail_that_falls_as_a_power(p
     assert "95% interval is 6,777 and up" in fits[0].budget_text()
 
 
-def test_one_stumble_does_not_put_a_saturating_scores_limit_out_of_reach():
+@pytest.mark.parametrize("worst", [10, 19])
+def test_one_stumble_does_not_put_a_saturating_scores_limit_out_of_reach(worst):
     log = np.random.default_rng(5).normal(0, 1, (20_000, 1))
-    log[::4000, 0] = [5, 6, 7, 8, 10]
+    log[::4000, 0] = [5, 6, 7, 8, worst]
 
     def limit(saturation):
         fit = fit_rule([log], Budget(None, 5e5), [ScoreSpec("clipped", saturation=saturation)]).thresholds
         return fit.threshold / fit.plain_weights[0]
 
     assert 20 < limit(10) < 25 < 40 < limit(None)
+
+
+def test_one_high_peak_of_a_heavy_tailed_score_raises_the_other_limits_less():
+    episodes = list(np.random.default_rng(5).normal(0, 1, (120, 100, 2)))
+    episodes[7][50, 0] = 8
+
+    def limits(heavy):
+        fit = fit_rule(episodes, Budget(0.01), [ScoreSpec("odd", heavy_tail=heavy), ScoreSpec("other")]).thresholds
+        return fit.threshold / np.array(fit.plain_weights)
+
+    assert limits(True)[0] > 7.5
+    assert limits(True)[1] < limits(False)[1] - 1.5
 
 
 def test_a_budget_holds_for_a_score_that_wanders_about_as_slowly_as_the_log_is_long():

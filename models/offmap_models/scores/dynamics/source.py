@@ -23,7 +23,8 @@ _SIGNED = ("motor", "bias", "push")
 # An average is scaled so that its nominal peak is at most this, or one with rare spikes would drown its group.
 _NOMINAL_PEAK = 10.0
 # In a state that training seldom saw, the model's own lasting error looks like a sensor's bias.
-_SATURATIONS = {"bias": 2 * _NOMINAL_PEAK, "stuck": None}
+# The terms of `noise` and `jump` are not clipped, and only grow slowly.
+_SATURATIONS = {"bias": 2 * _NOMINAL_PEAK, "noise": 1.5 * _NOMINAL_PEAK, "jump": 1.5 * _NOMINAL_PEAK, "stuck": None}
 # Without noise, the scores stay far below 1 in all but such states.
 _FAR_FLOOR = 5.0
 _LEAST_DEVIATION = 0.3

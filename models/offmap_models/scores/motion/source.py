@@ -1,12 +1,12 @@
 """Absence and slow change, for each rendered picture of a model with long episodes."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from offmap.protocol.finding import Finding
 from offmap.spaces import Array, Spaces, Steps
-from offmap_models.detection.spec import ScoreSpec
 from offmap_models.scores.cameras.per_camera import Camera, PerCamera, StateFields, fit_each, spread_runs
 from offmap_models.scores.cameras.pictures import in_parts
 from offmap_models.scores.motion import absence, slow_change
@@ -50,7 +50,7 @@ class _Motion:
     def __init__(self, camera: Camera, fitted: Fit) -> None:
         self._camera, self._longest_repeat = camera, fitted["longest_repeat"]
         self._absence, self._slow = absence.Absence(camera, fitted), slow_change.SlowChange(camera, fitted)
-        self.specs: tuple[ScoreSpec, ...] = self._absence.specs + self._slow.specs
+        self.specs = tuple(replace(spec, heavy_tail=True) for spec in self._absence.specs + self._slow.specs)
         last = small(np.zeros((1, *camera.key.shape), np.uint8)).shape[2:]
         self._fields = StateFields(last=last, repeats=(), **self._absence.fields, **self._slow.fields)
         self.state_size = self._fields.size
