@@ -6,12 +6,14 @@ from typing import NamedTuple
 import numpy as np
 
 from offmap.spaces import Array
-from offmap_models.detection.budget import threshold
+from offmap_models.detection.budget import rank, threshold
 from offmap_models.detection.cusum import CUSUM, ONE_STEP, Sum
 from offmap_models.detection.spec import ScoreSpec
 
 _LOWEST_THRESHOLD = 1.0
 _EXPONENTIAL, _HEAVY = 1e-6, 0.3
+# Times the second largest distance. A fresh block seldom lies between that and the largest, so the budget holds.
+_LONE_PEAK = 1.5
 _POWER_PEAKS, _LEAST_PEAK = (5, 12), 0.03
 # A power from so few peaks is rough, so the reach counts up to this many times over.
 _CAUTION = 10
@@ -66,13 +68,19 @@ def fit_limits(tails: Sequence[Tail], peaks: Array, rate: float) -> Limits:
     # When a top peak is left out, the next largest replaces it.
     excess = (ordered[: top + 1].sum(0) - peaks - top * next_start) / max(top, 1)
     standard = np.where(peaks >= start, (peaks - next_start) / (leniency * (np.maximum(excess, 0) + slack)), 0)
-    distances = (np.log1p(shape * standard) / shape).max(1)
-    level = max(threshold(distances, rate), _LOWEST_THRESHOLD)
+    distances = np.log1p(shape * standard) / shape
+    largest = np.sort(distances.max(1))
+    level = max(threshold(largest, rate), _LOWEST_THRESHOLD)
+    levels = np.full(len(shape), level)
+    if rank(len(peaks), rate) == len(peaks) > 1:
+        # One block sets the level. Heavy tails' limits grow exponentially with it, so spare those it did not reach.
+        enough = np.maximum(distances.max(0) + level - largest[-1], max(_LONE_PEAK * largest[-2], _LOWEST_THRESHOLD))
+        levels = np.where(shape > _EXPONENTIAL, np.minimum(level, enough), level)
     width = leniency * ((ordered[:top] - start).sum(0) / max(top, 1) + slack)
     # Beyond what the peaks show, a limit grows in a straight line, or a strict budget would leave none in reach.
-    seen = min(level, distances.max())
+    seen = np.minimum(levels, largest[-1])
     slopes = width * np.exp(shape * seen)
-    return Limits(level, start + width * np.expm1(shape * seen) / shape + slopes * (level - seen), slopes)
+    return Limits(level, start + width * np.expm1(shape * seen) / shape + slopes * (levels - seen), slopes)
 
 
 def far_limits(peaks: Array, reach: float, specs: Sequence[ScoreSpec]) -> tuple[Array, Array]:

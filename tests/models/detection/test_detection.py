@@ -131,6 +131,16 @@ def test_one_high_peak_of_a_heavy_tailed_score_raises_the_other_limits_less():
     assert limits(True)[1] < limits(False)[1] - 1.5
 
 
+def test_one_odd_episode_does_not_blow_up_the_limits_of_heavy_tails_that_it_left_alone():
+    episodes = list(np.random.default_rng(5).normal(0, 1, (120, 100, 2)))
+    specs = [ScoreSpec("odd"), ScoreSpec("other", heavy_tail=True)]
+    episodes[7][50, 0] = 10
+    fit = fit_rule(episodes, Budget(0.01), specs).thresholds
+    odd, other = fit.threshold / np.array(fit.plain_weights)
+    assert odd > 10
+    assert np.max(episodes, axis=(0, 1))[1] < other < 9
+
+
 def test_a_budget_holds_for_a_score_that_wanders_about_as_slowly_as_the_log_is_long():
     rng, above = np.random.default_rng(5), []
     for _ in range(40):
