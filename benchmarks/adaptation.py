@@ -130,7 +130,8 @@ def incidents(task: Task, novelty: str, model: Model) -> list:
 @click.argument("name", metavar="TASK", type=click.Choice(list(TASKS)))
 @click.option("--work", type=click.Path(path_type=Path), required=True)
 @click.option("--method", "methods", multiple=True, type=click.Choice(list(METHODS)), default=list(METHODS))
-def main(name: str, work: Path, methods: tuple[str, ...]) -> None:
+@click.option("--updates", default=800)
+def main(name: str, work: Path, methods: tuple[str, ...], updates: int) -> None:
     task, parent = TASKS[name], parent_of(name, work)
     old = recorded(task, None, RECORDED, 1_000_000, work / "old")
     new = recorded(task, task.adapted_to, RECORDED, 2_000_000, work / "new")
@@ -142,14 +143,8 @@ def main(name: str, work: Path, methods: tuple[str, ...]) -> None:
     for method in ("before", *methods):
         folder = parent.folder if method == "before" else work / method
         if not folder.exists():
-            flags = [
-                "--updates",
-                800,
-                "--no-naive",
-                "--accept-loss",
-                *METHODS[method],
-                *task.planning * (method == "ewc+rehearsal"),
-            ]
+            flags = ["--updates", updates, "--no-naive", "--accept-loss", *METHODS[method]]
+            flags += task.planning * (method == "ewc+rehearsal")
             started = time.monotonic()
             run("adapt", parent.folder, new, "--keep", old, "--out", folder, *flags)
             (work / f"{method}.seconds").write_text(f"{time.monotonic() - started:.0f}")
