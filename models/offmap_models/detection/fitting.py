@@ -12,7 +12,14 @@ from offmap.errors import InputError
 from offmap.spaces import Array
 from offmap_models.detection.budget import Budget, shortfall, threshold
 from offmap_models.detection.cusum import CUSUM, ONE_STEP, Sum, average
-from offmap_models.detection.limits import far_limits, fit_limits, tail_of_score, tail_of_sum, wander_limits
+from offmap_models.detection.limits import (
+    far_limits,
+    fit_limits,
+    sum_ceilings,
+    tail_of_score,
+    tail_of_sum,
+    wander_limits,
+)
 from offmap_models.detection.outliers import lasts, outliers
 from offmap_models.detection.spec import ScoreSpec
 from offmap_models.detection.surprise import Reference, Signals, fit_references
@@ -81,9 +88,12 @@ def fit_rule(
     rate, least, usual = budget.rate_per_block(block_rows), channels.least_limits, np.median(peaks, axis=0)
     most = np.full_like(least, np.inf)
     if budget.steps_between_false_halts:
-        nominal = np.delete(peaks[:, summed:], list(bad), axis=0)
-        far, most[summed:] = far_limits(nominal, 1 / (rate * len(blocks)), [specs[index] for index in channels.plain])
-        least[summed:] = np.max([least[summed:], far, wander_limits(nominal, rate)], axis=0)
+        nominal, reach = np.delete(peaks, list(bad), axis=0), 1 / (rate * len(blocks))
+        far, most[summed:] = far_limits(nominal[:, summed:], reach, [specs[index] for index in channels.plain])
+        least[summed:] = np.max([least[summed:], far, wander_limits(nominal[:, summed:], rate)], axis=0)
+        # An average's blocks depend on each other, so its highest peaks say too little.
+        surprises = sum(kind.signal == "surprise" for kind in channels.sums) * len(channels.summed)
+        most[:surprises] = sum_ceilings(channels.tails[:surprises], nominal[:, :surprises], reach)
     for each in found:
         beyond = each.lasts | (peaks[each.blocks] > each.rest)
         # A passing event raises the limits of the statistics that it reached, and no others.

@@ -102,6 +102,20 @@ def far_limits(peaks: Array, reach: float, specs: Sequence[ScoreSpec]) -> tuple[
     return np.maximum(lowest, [spec.far_floor for spec in specs]), highest
 
 
+def sum_ceilings(tails: Sequence[Tail], peaks: Array, reach: float) -> Array:
+    """The highest limits for sums, if a budget reaches `reach` times as far as the `peaks`, [blocks, statistics].
+
+    One odd block can lift the shared level so far that no fault reaches any limit. So each sum also follows its own
+    highest peaks outward, with an equal share of the budget.
+    """
+    count = max(_POWER_PEAKS)
+    if reach <= 1 or len(peaks) <= count or not tails:
+        return np.full(len(tails), np.inf)
+    ordered = np.sort(peaks, axis=0)[::-1]
+    widths = np.maximum(ordered[:count].mean(0) - ordered[count], [tail.slack for tail in tails])
+    return np.asarray(ordered[0] + widths * np.log(reach * len(tails)))
+
+
 def wander_limits(peaks: Array, rate: float) -> Array:
     """The lowest limits for statistics that wander slowly, from `peaks` in order of time, [blocks, statistics].
 

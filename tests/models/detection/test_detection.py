@@ -141,6 +141,16 @@ def test_one_odd_episode_does_not_blow_up_the_limits_of_heavy_tails_that_it_left
     assert np.max(episodes, axis=(0, 1))[1] < other < 9
 
 
+def test_one_odd_step_leaves_a_lasting_change_in_reach_under_a_budget_in_steps():
+    rng = np.random.default_rng(5)
+    episodes = list(rng.normal(0, 1, (2000, 15, 2)))
+    episodes[7][9, 0] = 60
+    fit = fit_rule(episodes, Budget(None, 1e6)).thresholds
+    changed, nominal = (fit.statistics(rng.normal([0, shift], 1, (300, 15, 2))) for shift in (20, 0))
+    assert all(path.max() > fit.threshold for path in changed)
+    assert not any(path.max() > fit.threshold for path in nominal)
+
+
 def test_a_budget_holds_for_a_score_that_wanders_about_as_slowly_as_the_log_is_long():
     rng, above = np.random.default_rng(5), []
     for _ in range(40):
