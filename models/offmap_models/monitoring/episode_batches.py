@@ -66,7 +66,7 @@ class EpisodeCursor:
         while self._waiting is None or not len(self._waiting):
             if (steps := next(self.pieces, None)) is None:
                 return None
-            self.dtype, self._waiting = steps.dtype, steps.view(np.uint8).reshape(-1, steps.itemsize)
+            self.dtype, self._waiting = steps.dtype, steps[:, None].view(np.uint8)
         return self._waiting
 
     def advance(self, state: Array, block: dict[str, Array], index: int, rows: int) -> None:

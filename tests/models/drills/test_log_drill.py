@@ -78,3 +78,9 @@ def test_no_episode_is_tried_with_scores_that_were_fitted_on_it(servos):
     assert [len(episodes) for _, episodes in held_out] == [2] * 5 and "fitted on the others" in note
     with pytest.raises(NoneHeldOut):
         find_held_out(servos, demonstrations(range(2)))
+
+
+def test_the_whole_drill_runs_on_the_episodes_that_the_model_was_calibrated_on(servos):
+    facts = drill_facts(drill_all(find_held_out(servos, demonstrations(range(10)))[0], 5, offsets=True))
+    assert list(facts["smallest_offsets"]) == list(JOINTS)
+    assert all(2e-3 < size < 0.1 for size in facts["smallest_offsets"].values())
