@@ -54,5 +54,7 @@ def drill(
     held_out, note = find_held_out(model, logs.find(model), device)
     if note:
         click.echo(note, err=True)
-    result = drill_all(held_out, trials, seed, offsets=True)
+    # The search scores tens of thousands of steps, which takes many minutes with a camera.
+    cameras = any(key.content for key in held_out[0].detector.model.spaces.observations.values())
+    result = drill_all(held_out, trials, seed, offsets=not cameras)
     click.echo(json.dumps(drill_facts(result)) if as_json else "\n".join(map(printable, drill_lines(result))))

@@ -149,6 +149,9 @@ class MarkerScan:
                 values[name] = clock
             elif role in (Role.STEP, Role.TIME) and len(texts.unique()) > 1:
                 problem = f'in {self.row_name(unread[0])}, the clock "{name}" holds {texts[unread[0]].as_py()!r:.40}'
+                if role == Role.TIME and np.isfinite(clock).any():
+                    # Going on without it would lose the rate and the gaps.
+                    raise InputError(f"{problem}, which is no time: correct it, or pass --clock-column none")
                 unreadable.append(problem)
         units = dict(self._units) | dict.fromkeys(self._texts, "s")
         markers = markers_of(sum(map(len, self._row_numbers)), values, self._roles, units)
