@@ -12,6 +12,7 @@ from offmap_models.common.progress import tracked
 from offmap_models.drills.faults.staging import Stage, known_faults
 from offmap_models.drills.log_drill import HeldOut, run_trials, stage_faults
 from offmap_models.monitoring.detector import Detector
+from offmap_models.training.image_keys import needs_encoder
 
 _TRIALS, _TRIALS_WITH_CAMERAS = 100, 30
 _GROUP_EPISODES, _MOST_REPEATS = 16, 8
@@ -49,8 +50,7 @@ def _catches(held_out: Sequence[HeldOut], others: Sequence[Detector], seed: int)
     A trial in which any of them halts before the onset says nothing about the fault, and is left out.
     """
     spaces, every = held_out[0].detector.model.spaces, [steps for _, own in held_out for steps in own]
-    cameras = any(key.content for key in spaces.observations.values())
-    wanted, group = (_TRIALS_WITH_CAMERAS, 1) if cameras else (_TRIALS, _GROUP_EPISODES)
+    wanted, group = (_TRIALS_WITH_CAMERAS, 1) if needs_encoder(spaces) else (_TRIALS, _GROUP_EPISODES)
     stride, repeats = max(1, len(every) // wanted), min(_MOST_REPEATS, math.ceil(wanted / len(every)))
     groups = [
         (detector, [np.ascontiguousarray(steps) for steps in own[::stride][start : start + group]])

@@ -63,5 +63,5 @@ def _scored(detector: Detector, episodes: Sequence[Steps], spreads: dict[str, Ar
             errors.append((gaps / spreads.get(name, 1)).reshape(len(rows), -1).mean(1))
         return decided.states, results | ({"error": np.mean(errors, 0)} if errors else {})
 
-    cursors = (EpisodeCursor(iter([np.ascontiguousarray(steps)]), detector.initial_state()) for steps in episodes)
+    cursors = (EpisodeCursor(iter([steps]), detector.initial_state()) for steps in episodes)
     return run_batched(step, cursors)

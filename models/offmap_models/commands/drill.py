@@ -39,7 +39,7 @@ def drill(
     from offmap_models.drills.held_out import drill_all, find_held_out
     from offmap_models.drills.log_report import drill_facts, drill_lines
     from offmap_models.loading.open_model import open_model
-
+    from offmap_models.training.image_keys import needs_encoder
     if bool(logs.paths) == bool(env_name):
         raise InputError("give either EPISODES or --env")
     if env_name:
@@ -55,6 +55,5 @@ def drill(
     if note:
         click.echo(note, err=True)
     # The search scores tens of thousands of steps, which takes many minutes with a camera.
-    cameras = any(key.content for key in held_out[0].detector.model.spaces.observations.values())
-    result = drill_all(held_out, trials, seed, offsets=not cameras)
+    result = drill_all(held_out, trials, seed, offsets=not needs_encoder(model.spaces))
     click.echo(json.dumps(drill_facts(result)) if as_json else "\n".join(map(printable, drill_lines(result))))
