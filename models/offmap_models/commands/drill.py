@@ -40,6 +40,7 @@ def drill(
     from offmap_models.drills.log_report import drill_facts, drill_lines
     from offmap_models.loading.open_model import open_model
     from offmap_models.training.image_keys import needs_encoder
+
     if bool(logs.paths) == bool(env_name):
         raise InputError("give either EPISODES or --env")
     if env_name:

@@ -91,9 +91,11 @@ def fit_rule(
         nominal, reach = np.delete(peaks, list(bad), axis=0), 1 / (rate * len(blocks))
         far, most[summed:] = far_limits(nominal[:, summed:], reach, [specs[index] for index in channels.plain])
         least[summed:] = np.max([least[summed:], far, wander_limits(nominal[:, summed:], rate)], axis=0)
-        # An average's blocks depend on each other, so its highest peaks say too little.
-        surprises = sum(kind.signal == "surprise" for kind in channels.sums) * len(channels.summed)
-        most[:surprises] = sum_ceilings(channels.tails[:surprises], nominal[:, :surprises], reach)
+        # Beside plain scores, high limits on the sums blind nothing, and they keep the budget safer.
+        if not channels.plain:
+            # An average's blocks depend on each other, so its highest peaks say too little.
+            surprises = sum(kind.signal == "surprise" for kind in channels.sums) * len(channels.summed)
+            most[:surprises] = sum_ceilings(channels.tails[:surprises], nominal[:, :surprises], reach)
     for each in found:
         beyond = each.lasts | (peaks[each.blocks] > each.rest)
         # A passing event raises the limits of the statistics that it reached, and no others.
