@@ -18,6 +18,7 @@ SOURCES = {
     "camera_features": "offmap_models.scores.cameras.features",
     "dynamics": "offmap_models.scores.dynamics.source",
     "motion": "offmap_models.scores.motion.source",
+    "appearance": "offmap_models.scores.motion.appearance",
 }
 
 

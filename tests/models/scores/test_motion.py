@@ -1,4 +1,4 @@
-"""Absence and slow change, on a drawn scene: a steered green spot above a belt that brings red parts."""
+"""Absence, slow change and appearance, on a drawn scene: a steered green spot above a belt that brings red parts."""
 
 import numpy as np
 import pytest
@@ -26,6 +26,8 @@ def played(folder, seeds, change=None):
             part = (part + 3 * (now != "stop all" or row >= ONSET + 150)) % 32
             images[row, ..., 1] = 255 * np.exp(-((Y - place[0]) ** 2 + (X - place[1]) ** 2) / 12)
             images[row, BELT : BELT + 2, part : part + 2, 0] = 255 * (now != "no parts")
+            images[row, 29:, 2:26, 2] = 40 * (change == "spill")
+            images[row, ..., 1] *= (now, row) != ("blink", ONSET)
         np.savez(folder / f"{seed}.npz", image=images[1:], action=actions[1:])
     return folder
 
@@ -59,6 +61,19 @@ def test_a_slightly_weak_response_is_found_by_its_sign(model, tmp_path):
     for each in results(model, tmp_path, "weak"):
         assert ONSET <= each.halt_step < ONSET + 100
         assert each.finding.kind == "odd_motion"
+
+
+def test_a_faint_colour_that_a_place_never_showed_halts_though_it_never_moves(model, tmp_path):
+    for each in results(model, tmp_path, "spill"):
+        assert (each.halt_step, each.finding.kind) == (0, "unfamiliar_object")
+        x, y = each.finding.pixel
+        assert 2 <= x < 26 and y >= 29
+
+
+def test_a_spot_that_vanishes_for_one_step_halts_though_its_colours_are_all_known(model, tmp_path):
+    for each in results(model, tmp_path, "blink"):
+        assert (each.halt_step, each.finding.kind) == (ONSET - 1, "sudden_change")
+        assert each.finding.pixel == (pytest.approx(16, abs=4), pytest.approx(9, abs=4))
 
 
 @pytest.mark.parametrize("shape", [(64, 64, 3), (84, 84, 1), (210, 160, 3), (17, 40, 4)])

@@ -1,1 +1,1 @@
-"""Score sources for how a rendered picture moves over many steps."""
+"""Score sources for how a rendered picture looks and moves, which need no world model."""

@@ -1,13 +1,18 @@
 """What the motion scores look at: two small frames in a row, and the action between them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from offmap.spaces import Array
-from offmap_models.scores.cameras.pictures import block_means
+from offmap_models.scores.cameras.per_camera import Camera, spread_runs
+from offmap_models.scores.cameras.pictures import block_means, in_parts
+from offmap_models.scores.source import Run
 
-_SIDE = 32
+_SIDE, _SHORTEST_SIDE = 32, 16
+_SHORTEST_EPISODE = 100
+_FEWEST_ROWS, _MOST_ROWS = 2000, 40_000
 _SHIFTS = np.array([0, 8, 16], np.int32)
 
 
@@ -21,11 +26,23 @@ class Moves(NamedTuple):
     rows: Array
 
 
+def fitting_runs(camera: Camera, nominal: Sequence[Run]) -> list[Run]:
+    """None for a real camera, which has sources of its own, or for episodes that end before an average could rise."""
+    lengths = [len(run.steps) for run in nominal]
+    rendered = not camera.key.content and min(camera.key.shape[:2]) >= _SHORTEST_SIDE
+    long_enough = np.median(lengths) >= _SHORTEST_EPISODE and sum(lengths) >= _FEWEST_ROWS
+    return list(spread_runs(nominal, _MOST_ROWS)) if rendered and long_enough else []
+
+
 def small(frames: Array) -> Array:
     """[batch, 3, about 32, about 32], in whole grey levels."""
     colours = frames[..., np.linspace(0, frames.shape[3] - 1, 3).astype(int)] if frames.shape[3] != 3 else frames
     means = block_means(colours, max(1, min(frames.shape[1:3]) // _SIDE))
     return np.ascontiguousarray(means.transpose(0, 3, 1, 2), np.int16)
+
+
+def small_run(camera: Camera, run: Run) -> Array:
+    return np.concatenate([small(part) for part in in_parts(camera.frames(run.steps))])
 
 
 def packed(smalls: Array) -> Array:

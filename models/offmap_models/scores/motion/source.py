@@ -7,15 +7,10 @@ import numpy as np
 
 from offmap.protocol.finding import Finding
 from offmap.spaces import Array, Spaces, Steps
-from offmap_models.scores.cameras.per_camera import Camera, PerCamera, StateFields, fit_each, spread_runs
-from offmap_models.scores.cameras.pictures import in_parts
+from offmap_models.scores.cameras.per_camera import Camera, PerCamera, StateFields, fit_each
 from offmap_models.scores.motion import absence, slow_change
-from offmap_models.scores.motion.frames import Moves, packed, small, unpacked
+from offmap_models.scores.motion.frames import Moves, fitting_runs, packed, small, small_run, unpacked
 from offmap_models.scores.source import Fit, Outputs, Run
-
-_SHORTEST_SIDE = 16
-_SHORTEST_EPISODE = 100
-_FEWEST_ROWS, _MOST_ROWS = 2000, 40_000
 
 
 def _still(before: Array, after: Array) -> Array:
@@ -24,7 +19,7 @@ def _still(before: Array, after: Array) -> Array:
 
 def _moves(camera: Camera, runs: Sequence[Run]) -> Iterator[Moves]:
     for run in runs:
-        after = np.concatenate([small(part) for part in in_parts(camera.frames(run.steps))])
+        after = small_run(camera, run)
         before = np.r_[after[:1], after[:-1]]
         yield Moves(before, after, run.prediction["action_code"], _still(before, after), np.arange(len(after)))
 
@@ -35,13 +30,8 @@ def _longest_repeat(actions: Array) -> int:
 
 
 def _fit(camera: Camera, nominal: Sequence[Run]) -> Fit | None:
-    """Real cameras have sources of their own, and a short episode ends before these scores could rise."""
-    lengths = [len(run.steps) for run in nominal]
-    if camera.key.content or min(camera.key.shape[:2]) < _SHORTEST_SIDE:
+    if not (runs := fitting_runs(camera, nominal)):
         return None
-    if np.median(lengths) < _SHORTEST_EPISODE or sum(lengths) < _FEWEST_ROWS:
-        return None
-    runs = list(spread_runs(nominal, _MOST_ROWS))
     repeat = np.array(max(_longest_repeat(run.prediction["action_code"]) for run in runs))
     return absence.fit(_moves(camera, runs)) | slow_change.fit(_moves(camera, runs)) | {"longest_repeat": repeat}
 
