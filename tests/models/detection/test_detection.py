@@ -151,6 +151,16 @@ def test_one_odd_step_leaves_a_lasting_change_in_reach_under_a_budget_in_steps()
     assert not any(path.max() > fit.threshold for path in nominal)
 
 
+def test_beside_a_plain_score_the_sums_keep_the_higher_limits_that_the_budget_asks_for():
+    rng = np.random.default_rng(5)
+    episodes = rng.normal(0, 1, (2000, 15, 3))
+    episodes[7, 9, 0] = 60
+    alone = fit_rule(list(episodes[..., :2]), Budget(None, 1e6)).thresholds
+    beside = fit_rule(list(episodes), Budget(None, 1e6), [*SPECS[:2], ScoreSpec("c")]).thresholds
+    capped, uncapped = (fit.threshold / np.array(fit.weights)[1, 1] for fit in (alone, beside))
+    assert uncapped > 2 * capped
+
+
 def test_a_budget_holds_for_a_score_that_wanders_about_as_slowly_as_the_log_is_long():
     rng, above = np.random.default_rng(5), []
     for _ in range(40):
