@@ -61,12 +61,13 @@ doorkey: .venv/service.installed
 	$(BIN)/offmap train $(RUNS)/doorkey-training --updates 6000 --half --out $(RUNS)/doorkey
 	$(BIN)/offmap calibrate $(RUNS)/doorkey $(RUNS)/doorkey-calibration --out $(RUNS)/doorkey
 
-# The novelty benchmark's tables, into $(RUNS)/novelty. It resumes, and ARGS='--training-seeds 3' trains further models.
+# The novelty benchmark's tables, into $(RUNS)/novelty. It resumes.
 novelty: .venv/dev.installed
 	$(BIN)/offmap bench novelty doorkey --model doorkey --training-episodes 50 --calibration-episodes 100 --episodes 10 \
 		--baseline-updates 300 --out $(RUNS)/novelty
 	$(BIN)/offmap bench novelty freeway cartpole boxing kangaroo seaquest walker quadruped humanoid --updates 1300 \
-		--training-episodes 120 --calibration-episodes 134 --episodes 30 --baseline-updates 300 --out $(RUNS)/novelty $(ARGS)
+		--training-episodes 120 --calibration-episodes 134 --episodes 30 --baseline-updates 300 --training-seeds 3 \
+		--out $(RUNS)/novelty $(ARGS)
 	$(BIN)/offmap bench report $(RUNS)/novelty --out $(RUNS)/novelty
 
 $(BIN)/python:
