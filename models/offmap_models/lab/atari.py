@@ -106,7 +106,7 @@ class Atari(gym.Env[Array, int]):
     """A change begins in `CHANGE_ROW`. Its onset is the first row that an unchanged twin console draws otherwise."""
 
     def __init__(self, game: str, novelty: str | None = None) -> None:
-        self.game, self._console = game, _Console(game)
+        self._console = _Console(game)
         self._swap = _ACTION_NOVELTIES.get(novelty or "")
         self._edit = NOVELTIES[game][novelty] if novelty and not self._swap else None
         self._twin = _Console(game) if novelty else None
@@ -114,10 +114,6 @@ class Atari(gym.Env[Array, int]):
         self.action_names = [action.name for action in self._actions]
         self.action_space = gym.spaces.Discrete(len(self._actions))  # type: ignore[assignment]
         self.observation_space = gym.spaces.Box(0, 255, (_SIDE, _SIDE, 3), np.uint8)
-
-    @property
-    def ram(self) -> Array:
-        return np.asarray(self._console.ale.getRAM())
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Array, dict[str, Any]]:
         super().reset(seed=seed)

@@ -29,7 +29,7 @@ POLICIES = {
     "lingering": "offmap_models.lab.doorkey_policies:Lingering",
     **{
         name: f"offmap_models.lab.policies:{name}"
-        for name in ("wandering", "crossing", "diving", "hunting", "balancing", "rhythmic")
+        for name in ("wandering", "crossing", "diving", "balancing", "rhythmic")
     },
 }
 _REGISTERING_MODULES = {"MiniGrid-": "minigrid", "ALE/": "ale_py", "offmap/RegimeGrid": "offmap_models.lab.janus.grid"}

@@ -10,10 +10,6 @@ from offmap_models.drills.playing import Policy
 
 _GAIT_STEPS = 12
 _GOLDEN_ANGLE = 2.4
-# Seaquest, in the console's pixels. Each lane has up to three enemies, which one bit each turns on.
-_LANE_DEPTHS, _ENEMY_OFFSETS = (102, 78, 54, 30), {4: 0, 2: 16, 1: 32}
-_SEA_WIDTH, _WAITING_PLACE, _LEVEL, _TOO_NEAR = 160, (76, 66), 3, 24
-_STRAYS = 0.2
 
 
 def wandering(
@@ -50,39 +46,6 @@ def crossing(env: gym.Env[Any, Any], rng: np.random.Generator) -> Policy:
 def diving(env: gym.Env[Any, Any], rng: np.random.Generator) -> Policy:
     """Seaquest: down often enough to stay under water, where the game is."""
     return wandering(env, rng, "DOWNFIRE", 0.15)
-
-
-def hunting(env: gym.Env[Any, Any], rng: np.random.Generator) -> Policy:
-    """Seaquest: lines up with the nearest enemy, by the console's RAM, and fires. One action in five is random."""
-    world: Any = env.unwrapped
-    if getattr(world, "game", None) != "seaquest":
-        raise InputError("the hunting policy needs the shipped task seaquest")
-    stray = wandering(env, rng)
-
-    def act(observation: Any) -> Any:
-        return stray(observation) if rng.random() < _STRAYS else world.action_names.index(_aim(world.ram.tolist()))
-
-    return act
-
-
-def _aim(ram: list[int]) -> str:
-    x, y, facing = ram[70], ram[97], -1 if ram[86] else 1
-    enemies = [
-        (place - x, depth - y)
-        for lane, depth in enumerate(_LANE_DEPTHS)
-        for bit, offset in _ENEMY_OFFSETS.items()
-        if ram[36 + lane] & bit and (place := (ram[30 + lane] + offset) % 256) < _SEA_WIDTH
-    ]
-    if enemies:
-        across, down = min(enemies, key=lambda each: abs(each[0]) + 2 * abs(each[1]))
-        if abs(across) < _TOO_NEAR and abs(down) > _LEVEL:
-            across, down = (-across or 1) * _TOO_NEAR, 0
-        elif across * facing > 0:
-            across = 0
-    else:
-        across, down = (_WAITING_PLACE[0] - x) * (abs(_WAITING_PLACE[0] - x) > _TOO_NEAR), _WAITING_PLACE[1] - y
-    vertical = "" if abs(down) <= _LEVEL else "DOWN" if down > 0 else "UP"
-    return vertical + ("" if not across else "RIGHT" if across > 0 else "LEFT") + "FIRE"
 
 
 def rhythmic(env: gym.Env[Any, Any], rng: np.random.Generator) -> Policy:

@@ -115,7 +115,6 @@ def assert_the_service_would_agree(folder, arch="small"):
         ([TOY, "--onset", 50], "changed nothing"),
         ([TOY, "--onset", 500], "must come before"),
         ([TOY, "--policy", "balancing"], "needs the shipped task cartpole"),
-        ([TOY, "--policy", "hunting"], "needs the shipped task seaquest"),
     ],
 )
 def test_a_benchmark_that_cannot_run_says_why(bench, args, complaint):

@@ -65,15 +65,6 @@ def test_an_atari_novelty_shows_exactly_at_its_onset(env, novelty, nominal):
     assert atari.CHANGE_ROW <= onset == changed
 
 
-def test_the_hunting_policy_earns_several_times_what_held_random_actions_do(nominal):
-    env = nominal("seaquest")
-    hunting, diving = (
-        sum(row[2].get("reward", 0) for seed in range(3) for row in play(env, make_policy(name, env, seed), seed, 330))
-        for name in ("hunting", "diving")
-    )
-    assert hunting > 2 * diving > 0
-
-
 @pytest.mark.parametrize(("env", "novelty"), cells("cartpole", "walker", "quadruped", "humanoid"))
 def test_a_control_novelty_changes_nothing_before_its_onset_and_the_pixels_after(env, novelty, nominal, monkeypatch):
     from offmap_models.lab import control

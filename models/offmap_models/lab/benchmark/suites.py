@@ -73,7 +73,7 @@ PAPER_SUITES = {
         _paper("freeway", "crossing", 130),
         _paper("boxing", "wandering", 130),
         _paper("kangaroo", "wandering", 130),
-        _paper("seaquest", "hunting", 130),
+        _paper("seaquest", "diving", 130),
         _paper("cartpole", "balancing", 30),
         _paper("walker", "gait", 30),
         _paper("quadruped", "gait", 30),
