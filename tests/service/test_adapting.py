@@ -9,6 +9,7 @@ import offmap
 from offmap_models.loading.open_model import open_model
 from tests.agents import PATIENT
 from tests.servers import Service, copy_model
+from tests.test_manual import shown_commands
 from tests.toy import ToyEnv
 
 
@@ -30,12 +31,14 @@ def run(env, seed):
 
 
 def test_halt_shadow_record_adapt_swap(cli, toy, tmp_path):
+    shown = [[word.replace("cell", "toy") for word in each] for each in shown_commands("docs/adapting.md")]
+    shadow, clear, swap, end_shadow = (each for each in shown if each[0] in ("halts", "models"))
     parent = copy_model(toy.model, tmp_path / "models" / "toy", threshold_times=1)
     untouched = {path.name: path.read_bytes() for path in parent.iterdir()}
     with Service(parent, folder=tmp_path) as service:
 
-        def operate(*arguments):
-            assert cli(*arguments, "--url", service.url, "--by", "ana", "--reason", "the cell was moved").status == 0
+        def operate(arguments):
+            assert cli(*arguments, "--url", service.url, "--by", "ana").status == 0
 
         def monitored(env):
             return offmap.Monitored(env, service.url, agent="arm", **PATIENT)
@@ -45,8 +48,8 @@ def test_halt_shadow_record_adapt_swap(cli, toy, tmp_path):
             assert (halt["halted"], halt["cause"]) == (True, "novelty")
             with pytest.raises(offmap.Halted):
                 env.reset()
-            operate("halts", "shadow", "--model", "toy")
-            operate("halts", "clear", halt["halt_id"])
+            operate(shadow)
+            operate(clear)
             env.wait_until_cleared()
             shadowed = [verdict for seed in range(1, 40) for verdict in run(env, seed)]
             assert any(each["would_halt"] for each in shadowed)
@@ -55,8 +58,8 @@ def test_halt_shadow_record_adapt_swap(cli, toy, tmp_path):
         out = tmp_path / "models" / "toy-2"
         adapted = cli("adapt", parent, tmp_path / "new", "--keep", toy.episodes, "--out", out, "--updates", 12)
         assert (adapted.status, "naive fine-tuning" in adapted.out) == (0, True)
-        operate("models", "swap", "toy", "toy-2")
-        operate("halts", "shadow", "--model", "toy", "--end")
+        operate(swap)
+        operate(end_shadow)
 
         for world in (ToyEnv(), Moved()):
             with monitored(world) as env:
