@@ -94,7 +94,9 @@ def train(
     lengths = [episode.rows for episode in held_out]
     budget = asked or default_budget(lengths)
     if problem := shortfall(lengths, budget):
-        if preset.learns:
+        if not held_out and (too_short := shortfall([episode.rows for episode in episodes], budget)):
+            problem = too_short
+        elif preset.learns:
             problem = (
                 f"only {len(held_out)} of the {len(episodes)} episodes can be held out for calibration, and {problem}"
             )

@@ -1,5 +1,7 @@
 """The budget that `train` and `calibrate` use, and the files that they must not lose."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -60,6 +62,13 @@ def test_a_budget_that_cannot_be_backed_is_refused(cli, tmp_path, flags, message
     result = cli("train", write_logs(tmp_path / "logs", range(8)), *flags, "--out", tmp_path / "m")
     assert result.status == 2 and message in result.err
     assert [path.name for path in tmp_path.iterdir()] == ["logs"]
+
+
+def test_one_short_log_is_refused_by_its_length(cli, tmp_path):
+    flags = ["--steps-between-false-halts", 1e6, "--updates", 1, "--out", tmp_path / "m"]
+    result = cli("train", write_logs(tmp_path / "logs", [0]), *flags)
+    assert result.status == 2
+    assert re.search(r"offmap: a budget in steps needs 2000 nominal steps, but there are [1-9]\d+$", result.err)
 
 
 def test_training_deletes_no_folder_that_it_did_not_make(cli, tmp_path):
