@@ -51,7 +51,7 @@ def plot(stages: dict[str, dict[str, float]], path: Path) -> None:
 @click.argument("episodes", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--work", type=click.Path(path_type=Path), required=True)
 @click.option("--arch", type=click.Choice(list(PRESETS)), default="small")
-@click.option("--stages", "count", default=8, help="The first has 100 updates, and each doubles the total.")
+@click.option("--stages", "count", default=7, help="The first has 100 updates, and each doubles the total.")
 def main(episodes: Path, work: Path, arch: str, count: int) -> None:
     training, results = find_episodes([episodes / TRAINING]), work / "kl-bound.json"
     work.mkdir(parents=True, exist_ok=True)
