@@ -42,7 +42,7 @@ def running(kind: str, model: Path, scratch: Path, python: Sequence[str] = (sys.
         try:
             while not _answers(http, f"http://{load.HOST}:{port}/{ready}"):
                 if process.poll() is not None or time.perf_counter() - start > 120:
-                    raise RuntimeError(f"the {kind} service did not start: see {log.name}")
+                    raise RuntimeError(f"the {kind} service did not start:\n{Path(log.name).read_text()}")
                 time.sleep(0.03)
             yield Running(port, psutil.Process(process.pid), time.perf_counter() - start)
         finally:

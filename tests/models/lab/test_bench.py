@@ -13,6 +13,7 @@ from offmap_models.detection.budget import Budget
 from offmap_models.drills.catches import catches, false_halts_allowed
 from offmap_models.lab.benchmark import metrics, suites
 from offmap_models.lab.benchmark.methods import methods
+from offmap_models.lab.benchmark.paper import published
 from offmap_models.lab.benchmark.scores import Scores
 from offmap_models.loading.open_model import open_model
 from offmap_models.logs.formats import find_episodes
@@ -121,6 +122,13 @@ def test_a_benchmark_that_cannot_run_says_why(bench, args, complaint):
     result = bench(*args)
     assert result.status == 2
     assert complaint in result.err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("arch", PRESETS)
+def test_a_fresh_novelty_has_no_published_figure_for_any_model(arch):
+    fresh = [(env, novelty) for env, novelties in suites.FRESH.items() for novelty in novelties]
+    assert {published(*cell, "offmap", arch) for cell in fresh} == {(None, None)}
+    assert published("freeway", "ColorCars", "offmap", arch)[0] == (2.83 if "transformer" in arch else 0.01)
 
 
 def test_early_and_late_halts_are_misses():

@@ -84,7 +84,7 @@ def published(env: str, novelty: str, method: str, arch: str) -> tuple[float | N
     family = arch.partition("-")[0]
     if family in _FAMILIES and method != "riqn":
         comparable = method != "pp-mare" or family == "diffusion"
-        return _FAMILIES[family][novelty] if env == "freeway" and comparable else (None, None)
+        return _FAMILIES[family].get(novelty, (None, None)) if env == "freeway" and comparable else (None, None)
     figures = CELLS.get(env, {}).get(novelty)
     place = 2 * _METHODS.index(method) if method in _METHODS else 0
     return (figures[place], figures[place + 1]) if figures else (None, None)
