@@ -27,7 +27,7 @@ class Moves(NamedTuple):
 
 
 def fitting_runs(camera: Camera, nominal: Sequence[Run]) -> list[Run]:
-    """None for a real camera, which has sources of its own, or for episodes that end before an average could rise."""
+    """Empty for a real camera, which has sources of its own, or if episodes end before an average could rise."""
     lengths = [len(run.steps) for run in nominal]
     rendered = not camera.key.content and min(camera.key.shape[:2]) >= _SHORTEST_SIDE
     long_enough = np.median(lengths) >= _SHORTEST_EPISODE and sum(lengths) >= _FEWEST_ROWS
