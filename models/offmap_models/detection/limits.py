@@ -32,8 +32,8 @@ class RuleSettings:
     """Added to each tail's width, which a few peaks can underrate by chance."""
     anchor: int = 3
     """The level is at most this largest distance."""
-    spacings: int = 10
-    """How many gaps below the anchor give the width of the tail beyond it."""
+    spacings: int = 20
+    """At most so many gaps below the anchor, and twice the tail's peaks, give the width of the tail beyond it."""
     lowest_level: float = 1.0
     """Identical episodes are all at a distance of 0, and rounding must not halt the next."""
     earlier_share: float = 2 / 3
@@ -56,18 +56,18 @@ def fit_limits(peaks: Array, slack: Array, rate: float, settings: RuleSettings) 
     start_without = np.where(logs >= start, ordered[size + 1], start)
     mean_without = (ordered[: size + 1].sum(0) - np.maximum(logs, start)) / size
     distances = ((logs - start_without) / (mean_without - start_without + settings.least_width)).max(1)
-    level, beyond = _level(distances, rate, settings)
+    level, beyond = _level(distances, rate, min(2 * size, settings.spacings), settings)
     alone = ordered[max(count - rank(count, rate), 0)] + settings.least_width
     return Limits(
         level + beyond, np.maximum(np.exp(start + level * width) * (1 + beyond * width), np.exp(alone)) - slack
     )
 
 
-def _level(distances: Array, rate: float, settings: RuleSettings) -> tuple[float, float]:
+def _level(distances: Array, rate: float, gaps: int, settings: RuleSettings) -> tuple[float, float]:
     """The distance that the episodes show, and how far the budget lies beyond it."""
     ordered, allowed = np.sort(distances)[::-1], rate * (len(distances) + 1)
     anchor = min(max(settings.anchor, math.floor(round(allowed, 9))), max(len(ordered) - 1, 1))
-    below = ordered[anchor - 1 :][: settings.spacings + 1]
+    below = ordered[anchor - 1 :][: gaps + 1]
     # In an exponential tail, the k-th largest gap times k is one more draw of its width (Renyi 1953).
     draws = np.sort(-np.diff(below) * np.arange(anchor, anchor + len(below) - 1))
     # The largest may only divide a few odd episodes from the rest, so it is censored at the next largest.

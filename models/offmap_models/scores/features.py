@@ -12,8 +12,10 @@ USUAL_SHARE = 0.97
 _MOST_ROWS = 50_000
 # As a share of a feature's spread. A simulator has no noise, but an error that no real sensor could show is no fault.
 LEAST_NOISE = 0.002
-# Of nominal steps. Flags, goals and coarse encoders repeat their readings far more often.
-_RARELY = 0.002
+RARELY = 0.002
+"""Of nominal steps. Flags, goals and coarse encoders repeat their readings far more often, and are not stuck."""
+ONE_REPEAT = 8.0
+"""The score of a reading that repeats by chance as it turns round, too seldom for a calibration to show it."""
 
 
 def has_network(prediction: Outputs) -> bool:
@@ -83,7 +85,7 @@ def likeliest_feature(
     observed = prediction["observed"][0]
     stuck = np.zeros(len(observed), bool)
     if row and repeat_rates is not None:
-        stuck = (observed == prediction["previous"][0]) & (repeat_rates < _RARELY)
+        stuck = (observed == prediction["previous"][0]) & (repeat_rates < RARELY)
     worst = np.lexsort((-np.nan_to_num(deviation), ~stuck))[0]
     return Finding(
         kind="repeats" if stuck[worst] else "unexpected",

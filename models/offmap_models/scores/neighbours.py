@@ -13,14 +13,13 @@ from offmap_models.detection.accumulators import Accumulator
 from offmap_models.scores.features import LEAST_NOISE, feature_keys, feature_names, feature_periods, has_network
 from offmap_models.scores.joints.fitting import MOST_FEATURES
 from offmap_models.scores.joints.fitting import applies as joints_apply
+from offmap_models.scores.joints.readings import SLOW, spread_within
 from offmap_models.scores.predictor import Label, PlottedScores, Residuals
 from offmap_models.scores.source import Fit, Outputs, Run
 
 FEWEST_ROWS = 200
 _ROWS_A_MOMENT, _NEIGHBOURS = 3, 8
 _MOST_MOMENTS, _MOST_VALUES = 4000, 1_000_000
-# A reading that has under this share of its spread within a cycle, like a temperature, tells only which day it is.
-_SLOW = 0.3
 
 
 def applies(spaces: Spaces, nominal: Sequence[Run]) -> bool:
@@ -38,8 +37,9 @@ def _nearest(moments: Array, known: Array, skip: int = 0) -> Array:
 
 def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit:
     runs, count = [_signals(run.prediction) for run in nominal if len(run.steps) > 1], len(feature_keys(spaces))
-    signals, within = np.concatenate(runs), np.concatenate([run - run.mean(0) for run in runs])
-    used = within.std(0) > _SLOW * signals.std(0)
+    signals = np.concatenate(runs)
+    # A reading that changes as slowly as a temperature tells only which day it is.
+    used = spread_within(runs) > SLOW * signals.std(0)
     used[:count] &= feature_periods(spaces) == 0
     mean, weights = signals.mean(0), used / spreads(signals)
     ages = [np.maximum(np.arange(1, len(run))[:, None] - np.arange(_ROWS_A_MOMENT), 0) for run in runs]

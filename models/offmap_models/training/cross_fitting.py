@@ -78,6 +78,13 @@ def cross_fit(
             chosen, _scores(list(load_sources(spaces, own).values()), records, chosen), strict=True
         ):
             scores[piece.run][piece.rows] = values
+    # A search can end worse on all episodes than in every fold, and the limits must hold for the fit that is kept.
+    if "servo" in fits.get("joints", {}):
+        kept = load_sources(spaces, {"joints": fits["joints"]})["joints"]
+        first = specs.index(kept.specs[0])
+        for piece, values in zip(pieces, _scores([kept], records, pieces), strict=True):
+            crossed = scores[piece.run][piece.rows, first : first + len(kept.specs)]
+            np.maximum(crossed, values[:, -len(kept.specs) :], out=crossed)
     by_episode: list[list[Array]] = [[] for _ in episodes]
     for (number, _), values in zip(parts, scores, strict=True):
         by_episode[number].append(values[_RESTART_ROWS:] if by_episode[number] else values)

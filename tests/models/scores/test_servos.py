@@ -69,3 +69,57 @@ def test_a_gripper_may_meet_another_object_or_none_but_must_open_again(tmp_path)
         assert "wrist" not in [each.finding.feature for each in results if each.finding]
     for result in replay(model, demonstrations(range(100, 103), gripping(0.4, jammed=True))):
         assert (result.finding.feature, 170 < result.halt_step < 185) == ("wrist", True)
+
+
+def parked(rest, jitter):
+    def change(readings, commands):
+        rng = np.random.default_rng(int(1e6 * abs(commands[0, 0])))
+        commands[:, 3] = rest + jitter * rng.normal(size=len(commands))
+        readings[:, 3] = rest + rng.normal(0, 5e-4, len(commands))
+        return readings, commands
+
+    return change
+
+
+@pytest.mark.parametrize("jitter", [0, 5e-4])
+def test_an_idle_joint_may_rest_elsewhere_or_work_on_another_day_but_must_obey(tmp_path, jitter):
+    model = fit(demonstrations(range(20), parked(0.2, jitter)), tmp_path)
+    later = [*demonstrations(range(100, 105), parked(0.9, jitter)), *demonstrations(range(105, 110))]
+    assert [each.finding.feature for each in replay(model, later) if each.finding] == []
+
+    def knocked(readings, commands):
+        readings, commands = parked(0.2, jitter)(readings, commands)
+        readings[ONSET:, 3] += 0.2
+        return readings, commands
+
+    results = replay(model, demonstrations(range(100, 103), knocked))
+    assert [(each.finding.feature, each.halt_step) for each in results] == [("wrist", ONSET)] * 3
+
+
+def test_without_commands_a_joint_may_rest_elsewhere_too(tmp_path):
+    def days(seeds, rest):
+        return demonstrations(
+            seeds, lambda readings, commands: (parked(rest, 0)(readings, commands)[0], commands[:, :3])
+        )
+
+    model = fit(days(range(20), 0.2), tmp_path)
+    assert [each.finding.feature for each in replay(model, days(range(100, 105), 0.9)) if each.finding] == []
+
+
+def sagging(arm, joints, degrees):
+    """Each joint's finding, or None, when these `joints` sag from the first step."""
+    readings, commands = limited_servos.play("limited", range(100, 110))
+    readings[..., joints] -= degrees
+    return [each.finding and each.finding.feature for each in halts(arm, readings, commands)]
+
+
+def test_a_sag_that_one_joint_is_halted_for_is_another_day_in_all_of_them_up_to_a_point(arm):
+    assert sagging(arm, [1], 1.5) == ["shoulder"] * 10
+    assert sagging(arm, [0, 1, 2, 3], 1.5) == [None] * 10
+    assert None not in sagging(arm, [0, 1, 2, 3], 4.5)
+
+
+def test_all_joints_late_at_once_is_no_other_day(arm):
+    readings, commands = limited_servos.play("limited", range(100, 110))
+    readings[:, ONSET:] = readings[:, ONSET - 3 : -3].copy()
+    assert all(ONSET <= each.halt_step <= ONSET + 30 for each in halts(arm, readings, commands))

@@ -12,7 +12,7 @@ from offmap_models.detection.accumulators import average_path
 from offmap_models.detection.spec import ScoreSpec
 from offmap_models.scores.dynamics.evidence import LARGEST_WEIGHT, average, sum_hypotheses, weigh
 from offmap_models.scores.dynamics.hypotheses import Hypotheses
-from offmap_models.scores.features import feature_keys, feature_names
+from offmap_models.scores.features import ONE_REPEAT, RARELY, feature_keys, feature_names
 from offmap_models.scores.source import Fit, Outputs, Run, Traces
 from offmap_models.worlds.dynamics.config import LONGEST_DELAY
 
@@ -27,10 +27,6 @@ _NOMINAL_PEAK = 10.0
 _BIAS_MARGIN = 2.0
 _LEAST_DEVIATION = 0.3
 _CLEARLY_STUCK = 4.0
-# A reading that turns round can repeat once by chance, too seldom for a calibration to show it.
-_ONE_REPEAT = 8.0
-# Of nominal steps. A reading that repeats more often, at a limit or by rounding, is never called stuck.
-_RARELY = 0.002
 
 
 def has_fault_tests(prediction: Outputs) -> bool:
@@ -79,7 +75,7 @@ def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
 def _fit_regime(runs: Sequence[Outputs], regime: int, groups: Array) -> Fit:
     signals = np.concatenate([run["fault_signals"][1:, regime] for run in runs])
     usual_signals = np.maximum(np.median(signals, axis=0), signals.mean(0) / LARGEST_WEIGHT) + 1e-12
-    never_rests = np.concatenate([(run["observed"] == run["previous"])[1:] for run in runs]).mean(0) < _RARELY
+    never_rests = np.concatenate([(run["observed"] == run["previous"])[1:] for run in runs]).mean(0) < RARELY
     weights = [ones * own for ones, own in zip(_ones(runs[0]), (usual_signals, never_rests), strict=True)]
     terms = [_weighed(run, *weights)[0][1:, regime] for run in runs]
     means, spans = np.concatenate(terms).mean(0, dtype=float), np.array(list(_SPANS.values()))[groups]
@@ -114,7 +110,7 @@ class DynamicsScores:
                 f"dynamics.{name}",
                 side="prior",
                 statistic=str(name),
-                floor=_ONE_REPEAT if name == "stuck" else -np.inf,
+                floor=ONE_REPEAT if name == "stuck" else -np.inf,
                 slack=_NOMINAL_PEAK / 4,
                 margin=_BIAS_MARGIN if name == "bias" else 1.0,
             )

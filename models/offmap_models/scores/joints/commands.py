@@ -8,7 +8,8 @@ import numpy as np
 
 from offmap.spaces import Array, Spaces, Steps
 from offmap_models.common.regression import slope
-from offmap_models.scores.features import feature_names, feature_periods, wrapped
+from offmap_models.scores.features import feature_keys, feature_names, feature_periods, wrapped
+from offmap_models.scores.joints.readings import resting, usual_spreads
 from offmap_models.scores.source import Outputs
 
 # A policy's torques also correlate with the readings that it reacts to, but less than this.
@@ -17,6 +18,8 @@ _LEAST_AGREEMENT_BY_NAME = 0.3
 _LEAST_AGREEMENT_OF_MOVES = 0.3
 _MOVE_ROWS = 15
 _COPIED_SHARE = 0.95
+# A joint at rest lies this near its command, as a share of the busy joints' spread.
+_AT_REST = 0.25
 
 
 class Drivers(NamedTuple):
@@ -69,6 +72,17 @@ def find_drivers(spaces: Spaces, runs: Sequence[tuple[Array, Array]]) -> Drivers
         best = np.argmax(agrees[feature] * (np.abs(levels[feature]) + moves[feature] + namesakes[feature]))
         line = (1, 0) if periods[feature] else _line(commands[:, best], readings[:, feature])
         index[feature], (gain[feature], offset[feature]) = best, line
+    # An idle joint agrees with nothing. Its command has its name, or lies beside those of the joints next to it.
+    idle = resting([run for run, _ in runs], feature_keys(spaces))
+    busy = np.flatnonzero((gain == 1) & ~idle)
+    near = _AT_REST * usual_spreads(readings.std(0), feature_keys(spaces), (gain == 1) & ~idle)
+    for feature in np.flatnonzero(idle & (index < 0) & (near > 0)):
+        beside = busy[np.abs(busy - feature).argmin()]
+        best = namesakes[feature].argmax() if namesakes[feature].any() else index[beside] + feature - beside
+        if 0 <= best < len(copied) and best not in index and not copied[best]:
+            gaps = wrapped(readings[:, feature] - commands[:, best], periods[feature])
+            if np.abs(gaps).mean() < near[feature]:
+                index[feature], gain[feature], offset[feature] = best, 1, np.median(gaps)
     return Drivers(index, gain, offset, copied)
 
 

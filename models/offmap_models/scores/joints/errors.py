@@ -5,6 +5,7 @@ import math
 from offmap_models.common.compiled import Flags3, Floats1, Floats2, Floats3, Ints3, Rows, View2, compiled
 
 JUMP, SHAKE, PUSH, DRIFT, OFFSET, LAG, STUCK, UNANSWERED, SLOW_LAG, STATISTICS = range(10)
+EXCUSED = SHAKE, DRIFT, OFFSET, LAG, UNANSWERED, SLOW_LAG
 ANSWER = 0.15
 """A command goes unanswered while the reading moves less than this share of what was asked."""
 _LARGEST_SHAKE = 4
@@ -15,6 +16,8 @@ TRAVEL_UNITS = 20
 _DOUBTS, _SHARED_DOUBT = (0.2, 0.5, 1.0, 1.0), 0.2
 # However unfamiliar its command, a joint that does not move at all is at fault. That only takes longer to show.
 _LEAST_TRUST = 0.3
+# No joint's error counts for more, and the others' errors divide it by no more, or a whole robot could fail unseen.
+_LARGEST_ERROR = _MOST_EXCUSED = 3.0
 
 # What is remembered of each feature, after its accumulators: its asked and its real move lately; how far it has moved
 # since it stopped; where its command led; and for how many steps it has repeated, stood still, and departed.
@@ -157,3 +160,23 @@ def terms_of(
             # A reading that stops dead at speed is stuck even where no command says so.
             terms[STUCK], terms[UNANSWERED] = min(abs(asked) + recent_speeds[agent, f], most), min(abs(asked), most)
             going_on[agent, STUCK, f], going_on[agent, UNANSWERED, f] = move == 0, abs(made) < ANSWER * abs(wanted)
+
+
+@compiled
+def excuse(
+    state: Floats2, start: int, rows: Rows, errors: View2, follows: Floats1, gain: float, usual: float, scores: Floats3
+) -> None:
+    """On another day, or in another task, all joints are off by more. So each is measured against the others.
+
+    Advances each joint's average error, which begins at `start` in `state`. Sudden errors and repeats count in full.
+    """
+    others = max(follows.sum() - 1, 1)
+    for agent in range(len(rows)):
+        sizes, filled = state[agent, start : start + len(follows)], max(1 - (1 - gain) ** rows[agent], gain)
+        for f in range(len(follows)):
+            sizes[f] += gain * (min(abs(errors[agent, f]), _LARGEST_ERROR) * follows[f] * (rows[agent] > 0) - sizes[f])
+        total = sizes.sum()
+        for f in range(len(follows)):
+            factor = min(max(follows[f] * (total - sizes[f]) / (others * filled * usual), 1.0), _MOST_EXCUSED)
+            for statistic in EXCUSED:
+                scores[agent, statistic, f] /= factor

@@ -8,11 +8,12 @@ import numpy as np
 from offmap.spaces import Array, Spaces
 from offmap_models.common.regression import ridge
 from offmap_models.scores.dynamics.source import has_fault_tests
-from offmap_models.scores.features import feature_periods
+from offmap_models.scores.features import feature_keys, feature_periods
 from offmap_models.scores.joints import history
 from offmap_models.scores.joints.commands import Drivers, commands_of, find_drivers, in_feature_units
 from offmap_models.scores.joints.errors import STATISTICS
 from offmap_models.scores.joints.history import History, Inputs
+from offmap_models.scores.joints.readings import SLOW, coarse, resting, spread_within, usual_spreads
 from offmap_models.scores.joints.servo import DIRECT, Servos
 from offmap_models.scores.joints.servo_fitting import fit_servos, servo_gains
 from offmap_models.scores.source import Fit, Run
@@ -24,7 +25,7 @@ _FEWEST_ROWS = 500
 _PIECE_ROWS, _MOST_STEPPED_ROWS = 500, 60_000
 _MOST_ROWS, _MOST_VALUES = 12_000, 30_000_000
 _SHARED_KEPT = 16
-_OWN_RIDGE, _SHARED_RIDGE = 1e-6, 1e-3
+_OWN_RIDGE, _SHARED_RIDGE, _IDLE_RIDGE = 1e-6, 1e-3, 0.1
 _ROBUST_BEYOND = 3
 # Some joints rest so still that a touch would be hundreds of their errors. As shares of a feature's spread.
 LEAST_ERRORS = (0.004, 0.03, 0.03, 0.03)
@@ -33,6 +34,8 @@ LEAST_ERRORS = (0.004, 0.03, 0.03, 0.03)
 _HELPS = 0.9
 # What one step at 30 Hz can add to `stuck` and `unanswered`.
 _MOST_TRAVEL = 0.5
+# An error of this share of its size is usual, however well the logs were predicted.
+_USUAL_ERROR = 0.25
 
 
 class Horizon(NamedTuple):
@@ -79,13 +82,20 @@ def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
     spread = np.maximum(spread, 1e-4 * np.abs(readings).max(0) + 1e-6)
     tracking = in_feature_units(drivers, commands, readings, periods)
     backlash = np.maximum(1.48 * np.median(np.abs(tracking - np.median(tracking, axis=0)), axis=0), 1e-3 * spread)
-    signals = np.c_[commands, readings]
+    signals, follows, keys = np.c_[commands, readings], drivers.command >= 0, feature_keys(spaces)
+    travel = spread_within([drivers.goals(own) for _, own in pieces])
+    idle = follows & (travel <= np.maximum(SLOW * spread, tracking.std(0)))
+    spread = np.maximum(spread, idle * usual_spreads(spread, keys, follows & ~idle))
     fitted = drivers._asdict() | {"backlash": backlash, "low": signals.min(0), "high": signals.max(0), "spread": spread}
     fitted["most_travel"] = np.array(_MOST_TRAVEL / history.stretch(spaces.rate))
+    fitted["has_level"] = follows | ((periods == 0) & ~resting([own for own, _ in pieces], keys))
+    # Coarse readings are set apart only to keep them from setting the limits of joints that move smoothly.
+    jerky = coarse([own for own, _ in pieces])
+    fitted |= {"idle": idle, "coarse": jerky & (len(set(jerky[follows & ~idle])) == 2)}
     fitted["statistics"] = np.array(STATISTICS)
     # A dynamics model sees lasting errors better than these regressions do, and each statistic costs budget.
     fitted["beside_dynamics"] = np.array(has_fault_tests(nominal[0].prediction))
-    if (follows := drivers.command >= 0).any():
+    if follows.any():
         fitted |= fit_servos([(x, drivers.as_sent(u)) for x, u in pieces], follows, periods, spread, spaces.rate)
         # What a gripper holds is no offset.
         fitted["offset"] = np.where((fitted["grips"][0] != 0) & (drivers.gain == 1), 0, drivers.offset)
@@ -98,10 +108,14 @@ def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
         fitted["servo"] = np.where(helps, fitted["servo"], direct)
         of_servos = ("own", "speeds", "strain", "doubt")
         inputs = inputs._replace(**{n: np.where(helps, getattr(inputs, n), getattr(plain, n)) for n in of_servos})
-    regressions = _Regressions(inputs, drivers, load_history(spaces, fitted).signal_periods)
+    regressions = _Regressions(inputs, fitted, load_history(spaces, fitted).signal_periods)
     fits = [[regressions.fit(horizon, feature) for feature in range(len(periods))] for horizon in HORIZONS]
     fitted |= {name: np.array([[each[name] for each in row] for row in fits]) for name in fits[0][0]}
     fitted["scale"][..., 0] += np.outer(LEAST_ERRORS, spread)
+    # Nothing shows how an idle joint follows, so its errors may be as large as its command's moves.
+    fitted["scale"][:, idle, 1 : 1 + history.RECENT_SPEED] += 0.5
+    usual = fitted.pop("error")[-1] / (fitted.pop("size")[-1] + LEAST_ERRORS[-1] * spread)
+    fitted["usual_error"] = np.array(max(_USUAL_ERROR, usual @ follows / max(follows.sum(), 1)))
     return _single(fitted)
 
 
@@ -172,8 +186,10 @@ def _held_out_errors(inputs: Inputs, held: Array) -> Array:
 
 
 class _Regressions:
-    def __init__(self, inputs: Inputs, drivers: Drivers, signal_periods: Array) -> None:
-        self._inputs, self._drivers, self._periods = inputs, drivers, signal_periods[len(drivers.copied) :]
+    def __init__(self, inputs: Inputs, fitted: Fit, signal_periods: Array) -> None:
+        self._inputs, self._drivers, self._has_level = inputs, (drivers := drivers_of(fitted)), fitted["has_level"]
+        # What is fitted to an idle joint's noise would go far wrong once it moves.
+        self._ridges = np.where(fitted["idle"], _IDLE_RIDGE, _OWN_RIDGE)
         self._own = np.ascontiguousarray(inputs.own.T)
         self._mean, self._deviation = inputs.shared.mean(0, dtype=float), inputs.shared.std(0, dtype=float)
         varies = self._deviation > 1e-6 * np.abs(self._mean)
@@ -181,26 +197,26 @@ class _Regressions:
         self._shared = np.ascontiguousarray(((inputs.shared - self._mean) / self._deviation).T)
         self._gram = self._shared @ self._shared.T / len(inputs.move)
         self._usable = varies.reshape(history.SHARED_INPUTS, -1)
-        self._usable[:2, signal_periods > 0] = False
-        self._usable[:, np.flatnonzero(drivers.copied)] = False
+        self._usable[:2] &= (signal_periods == 0) & np.r_[~drivers.copied, self._has_level]
+        self._usable[:, np.r_[np.flatnonzero(drivers.copied), drivers.command[fitted["idle"]]]] = False
 
     def fit(self, horizon: Horizon, feature: int) -> Fit:
         follows, own = self._drivers.command[feature] >= 0, self._own[feature].astype(float)
         base = 0 if horizon.base is None else own[horizon.base]
         used = horizon.own
         if not follows:
-            # Its "command" is then its mean, which means nothing for an angle.
-            level = [0] if horizon.base != history.SMOOTH_COMMAND and not self._periods[feature] else []
+            # Its "command" is then its mean, which means nothing for an angle, or for a reading at rest.
+            level = [0] if horizon.base != history.SMOOTH_COMMAND and self._has_level[feature] else []
             used = np.array([*level, *used[used >= history.READINGS.start]], int)
         target, inputs = self._inputs.move[:, feature] - base, own[used] - base
         mean, deviation = inputs.mean(1), inputs.std(1) + 1e-12
         inputs = (inputs - mean[:, None]) / deviation[:, None]
         ones = np.ones((1, len(target)))
         weights, alone = np.ones(len(target)), np.r_[inputs, ones]
-        left = target - ridge(alone.T, target, np.r_[np.full(len(used), _OWN_RIDGE), 0]) @ alone
+        left = target - ridge(alone.T, target, np.r_[np.full(len(used), self._ridges[feature]), 0]) @ alone
         chosen = self._choose(left, self._allowed(horizon, feature))
         design = np.r_[inputs, self._shared[chosen], ones]
-        penalty = np.r_[np.full(len(used), _OWN_RIDGE), np.full(len(chosen), _SHARED_RIDGE), 0]
+        penalty = np.r_[np.full(len(used), self._ridges[feature]), np.full(len(chosen), _SHARED_RIDGE), 0]
         for _ in range(2):
             slopes = ridge(design.T, target, penalty, weights)
             errors = np.abs(target - (predicted := slopes @ design))
@@ -224,6 +240,8 @@ class _Regressions:
             "intercept": intercept,
             "scale": scale[:-1],
             "of_strain": scale[-1],
+            "error": errors.mean(),
+            "size": sizes.mean(),
         }
 
     def _allowed(self, horizon: Horizon, feature: int) -> Array:

@@ -8,7 +8,7 @@ from offmap.spaces import Array
 from offmap_models.common.compiled import floats
 from offmap_models.detection.accumulators import average_path
 from offmap_models.scores.joints.history import LONG, SHORT, gains, stretch
-from offmap_models.scores.joints.servo import DELAY, DIRECT, PARAMETERS, misfits
+from offmap_models.scores.joints.servo import ACCELERATION, BRAKING, DELAY, DIRECT, PARAMETERS, SPEED, misfits
 from offmap_models.scores.source import Fit
 
 Runs = Sequence[tuple[Array, Array]]
@@ -16,7 +16,8 @@ Runs = Sequence[tuple[Array, Array]]
 
 _LONGEST_DELAY = 20
 _SEEN_SHARE = 0.99
-_TRIED, _KEPT, _ROUNDS, _MOST_ROWS = 64, 10, 14, 8000
+_TRIED, _KEPT, _ROUNDS, _MOST_ROWS = 32, 6, 40, 8000
+_AFRESH = 0.1
 # A gripper is held short of its command by this share of its spread, in this share of the runs.
 _GRIP_DEPTH, _GRIP_RUNS = 0.5, 0.2
 
@@ -55,17 +56,27 @@ def _search(runs: Runs, speed: float, rate: float | None) -> Array:
     readings, goals = (floats(np.concatenate(part)) for part in zip(*runs, strict=True))
     firsts = floats(np.concatenate([np.arange(len(each)) == 0 for each, _ in runs]))
     gentlest, most = 0.005 * speed / slower, 5 * speed
-    lowest = np.log([1, 0.03 / slower, 0.05 / slower, 0.1 * speed, gentlest, gentlest])
-    highest, rng = np.log([_LONGEST_DELAY * slower + 1, 1, 1, most, most, most]), np.random.default_rng(0)
+    # A limit of speed is either near the top speed that the joint showed, or was never reached.
+    top = max(
+        np.quantile(np.abs(np.concatenate([each[4:] - each[:-4] for each, _ in runs])) / 4, _SEEN_SHARE), speed / 10
+    )
+    lowest = np.log([1, 0.03 / slower, 0.05 / slower, 0.8 * top, gentlest, gentlest])
+    highest, rng = np.log([_LONGEST_DELAY * slower + 1, 1, 1, 2 * top, most, most]), np.random.default_rng(0)
     tried = rng.uniform(lowest, highest, (2 * _TRIED, PARAMETERS))
     for _ in range(_ROUNDS):
         totals, servos = np.zeros(len(tried), np.float32), np.exp(tried) - np.eye(PARAMETERS)[DELAY]
+        # A servo that counts on harder braking than it has would overshoot in any faster task.
+        servos[:, BRAKING] = np.minimum(servos[:, BRAKING], servos[:, ACCELERATION])
         misfits(goals, readings, firsts, floats(servos.T), float(servo_gains(rate)[2]), totals)
         best = tried[np.argsort(totals)[:_KEPT]]
         base, towards, away = best[rng.integers(_KEPT, size=(3, _TRIED - _KEPT))]
         children = base + 0.7 * (towards - away) + 0.02 * (highest - lowest) * rng.normal(size=base.shape)
+        # A limit that is never reached changes nothing, so small steps cannot find it.
+        children = np.where(rng.random(base.shape) < _AFRESH, rng.uniform(lowest, highest, base.shape), children)
         tried = np.r_[best, children.clip(lowest, highest)]
-    return np.asarray(servos[totals.argmin()].clip(0))
+    servo = servos[totals.argmin()].clip(0)
+    servo[SPEED] = servo[SPEED] if servo[SPEED] < 1.5 * top else np.inf
+    return np.asarray(servo)
 
 
 def _grip(runs: Runs, spread: float, rate: float | None) -> tuple[float, float]:

@@ -7,8 +7,7 @@ import numpy as np
 from offmap.protocol.finding import Finding
 from offmap.spaces import Array, Spaces, Steps
 from offmap_models.common.compiled import floats
-from offmap_models.detection.accumulators import Accumulator, Bank
-from offmap_models.detection.spec import ANOTHER_DAY, ScoreSpec
+from offmap_models.detection.accumulators import Bank
 from offmap_models.scores.features import feature_keys, feature_names, feature_periods, wrapped
 from offmap_models.scores.joints import errors
 from offmap_models.scores.joints.commands import commands_of
@@ -24,36 +23,14 @@ from offmap_models.scores.joints.history import (
     gains,
     stretch,
 )
+from offmap_models.scores.joints.statistics import specs_of, statistics_of
 from offmap_models.scores.source import Fit, Outputs, Traces
 
 __all__ = ["applies", "fit", "load"]
 
 
-class _Statistic(NamedTuple):
-    """`span` is in steps at 30 Hz, and `factor` brings nominal peaks near 3. `slack` is as in `ScoreSpec`."""
-
-    finding: str
-    span: int
-    factor: float
-    slack: float
-
-
-_STATISTICS = {
-    "jump": _Statistic("jump", 0, 1, 2),
-    "shake": _Statistic("shaking", 10, 4, 1),
-    "push": _Statistic("bias", 2, 2, 3),
-    "drift": _Statistic("bias", 5, 2, 4),
-    "offset": _Statistic("bias", 5, 2, 6),
-    "lag": _Statistic("lag", 12, 4, 4),
-    "stuck": _Statistic("stuck", 90, 1, 2),
-    "unanswered": _Statistic("unanswered", 90, 1, 2),
-    "slow_lag": _Statistic("lag", 240, 12, 8),
-}
-"""A fit says how many of these it has."""
+_DAY_SPAN = 60
 _SUDDEN = 10
-# A swinging sensor can repeat by chance as it turns round, too seldom for a calibration to show it. No more than
-# this, or than two and a half steps can add, is therefore never a halt.
-_ONE_REPEAT = 8.0
 # While the averages settle, errors count for this little, so that only a reading that is many spreads off can halt.
 # That allowance then fades over a few times as long.
 _WHILE_SETTLING, _FADING = 0.002, 4
@@ -70,15 +47,14 @@ class _Stepped(NamedTuple):
 
 
 class JointScores:
-    """The state is the history's, the accumulators', what their terms need, and the servos'."""
+    """The state is the history's, the accumulators', what their terms need, the average errors, and the servos'."""
 
     def __init__(self, spaces: Spaces, fitted: Fit) -> None:
         self._spaces, self._history, self._drivers = spaces, load_history(spaces, fitted), drivers_of(fitted)
         self._names, self._keys, self._periods = feature_names(spaces), feature_keys(spaces), feature_periods(spaces)
         self._follows, self._spread, count = fitted["command"] >= 0, floats(fitted["spread"]), len(self._names)
         _check_sizes(fitted, count, len(self._history.signal_periods))
-        # An angle with no command has no usual value to be compared with.
-        self._has_level = floats(self._follows | (self._periods == 0))
+        self._has_level = floats(fitted.get("has_level", self._follows | (self._periods == 0))).reshape(count)
         own, shared, picks, scale = (fitted[name].swapaxes(1, 2) for name in ("own", "shared", "picks", "scale"))
         picks, intercept = np.array(picks, np.int64, order="C"), floats(fitted["intercept"])
         self._weights = floats(own), floats(shared), picks, intercept, floats(scale), floats(fitted["of_strain"])
@@ -96,28 +72,17 @@ class JointScores:
             self._settling,
             most_travel,
         )
-        self._statistics = dict([*_STATISTICS.items()][: max(int(fitted["statistics"]), errors.SLOW_LAG)])
-        self._bank = Bank([_accumulator(name, each, rate) for name, each in self._statistics.items()], count)
+        self._statistics = statistics_of(fitted)
+        self._bank = Bank([each.accumulator(rate) for each in self._statistics], count)
         self._units = np.ones((len(self._statistics), count), np.float32)
         self._units[errors.STUCK : errors.SLOW_LAG] = (
             errors.TRAVEL_UNITS / self._spread * [np.ones(count), self._follows]
         )
         self._accumulated = slice(self._history.state_size, self._history.state_size + self._bank.memory_size)
-        self.state_size = self._accumulated.stop + errors.MEMORY * count + self._history.servo_state_size
-        self.specs = tuple(
-            ScoreSpec(
-                f"joints.{name}.{statistic}",
-                key,
-                name,
-                statistic=statistic,
-                floor=min(_ONE_REPEAT, 2.5 * most_travel) if statistic == "stuck" else -np.inf,
-                slack=each.slack,
-                margin=ANOTHER_DAY,
-                may_halt=bool(follows or statistic in ("jump", "stuck") or not fitted.get("beside_dynamics", False)),
-            )
-            for statistic, each in self._statistics.items()
-            for key, name, follows in zip(self._keys, self._names, self._follows, strict=True)
-        )
+        self._day_start = self._accumulated.stop + errors.MEMORY * count
+        self._day = floats(self._follows), float(gains(rate, _DAY_SPAN)[0]), float(fitted.get("usual_error", 0))
+        self.state_size = self._day_start + count * bool(self._day[-1]) + self._history.servo_state_size
+        self.specs = specs_of(spaces, fitted)
 
     def step(self, state: Array, steps: Steps, rows: Array, prediction: Outputs) -> tuple[Array, Array]:
         stepped = self._step(state, steps, rows, prediction)
@@ -136,6 +101,8 @@ class JointScores:
         errors.terms_of(state, self._accumulated.stop, rows, *measured, *self._settings, terms, going_on)
         allowed = np.where(rows < self._settling, _WHILE_SETTLING, np.minimum(rows / (_FADING * self._settling), 1))
         scores = self._bank.step(state[:, self._accumulated], terms, going_on) * self._units
+        if self._day[-1]:
+            errors.excuse(state, self._day_start, rows, standard[:, 3], *self._day, scores)
         return _Stepped(state, scores * allowed.astype(np.float32)[:, None, None], inputs, expected, standard)
 
     def trace(self, side: str | None, state: Array, steps: Steps, rows: Array, prediction: Outputs) -> Traces:
@@ -152,7 +119,7 @@ class JointScores:
         stepped, (number, f) = self._step(state, steps, rows, prediction), divmod(index, len(self._names))
         memory = stepped.state[0, self._accumulated.start + f :: len(self._names)]
         averages, ages = np.append(0, memory), memory[len(self._statistics) - 1 :]
-        scores, statistic = stepped.scores[0, :, f], [*_STATISTICS.values()][number]
+        scores, statistic = stepped.scores[0, :, f], self._statistics[number]
         expected, commanded, _ = (float(each[0, f]) for each in self._traces(stepped, steps, rows, prediction))
         observed, kind, age = float(prediction["observed"][0, f]), statistic.finding, ages[errors.DEPARTED]
         move, wanted = abs(stepped.inputs.move[0, f]), abs(stepped.expected[0, 0, f])
@@ -181,13 +148,6 @@ class JointScores:
             observed=observed,
             expected=expected,
         )
-
-
-def _accumulator(name: str, statistic: _Statistic, rate: float | None) -> Accumulator:
-    gain = float(gains(rate, statistic.span)[0])
-    if name in ("stuck", "unanswered"):
-        return Accumulator(name, keep=1 - gain)
-    return Accumulator.averaging(name, gain, statistic.factor, one_sided=statistic.finding == "lag")
 
 
 def _check_sizes(fitted: Fit, features: int, signals: int) -> None:

@@ -1,0 +1,79 @@
+"""Each feature's statistics: how they accumulate, and what the rule is told of them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from offmap.spaces import Spaces
+from offmap_models.detection.accumulators import Accumulator
+from offmap_models.detection.spec import ANOTHER_DAY, ScoreSpec
+from offmap_models.scores.features import ONE_REPEAT, feature_keys, feature_names
+from offmap_models.scores.joints.errors import EXCUSED, SLOW_LAG
+from offmap_models.scores.joints.history import gains
+from offmap_models.scores.source import Fit
+
+
+class Statistic(NamedTuple):
+    """`span` is in steps at 30 Hz, and `factor` brings nominal peaks near 3. `slack` is as in `ScoreSpec`."""
+
+    name: str
+    finding: str
+    span: int
+    factor: float
+    slack: float
+
+    def accumulator(self, rate: float | None) -> Accumulator:
+        gain = float(gains(rate, self.span)[0])
+        if self.name in ("stuck", "unanswered"):
+            return Accumulator(self.name, keep=1 - gain)
+        return Accumulator.averaging(self.name, gain, self.factor, one_sided=self.finding == "lag")
+
+
+_STATISTICS = (
+    Statistic("jump", "jump", 0, 1, 2),
+    Statistic("shake", "shaking", 10, 4, 1),
+    Statistic("push", "bias", 2, 2, 3),
+    Statistic("drift", "bias", 5, 2, 2),
+    Statistic("offset", "bias", 5, 2, 3),
+    Statistic("lag", "lag", 12, 4, 2),
+    Statistic("stuck", "stuck", 90, 1, 1),
+    Statistic("unanswered", "unanswered", 90, 1, 1),
+    Statistic("slow_lag", "lag", 240, 12, 2),
+)
+# The logs show little of an idle joint. A coarse reading's errors have long tails, most of all in a single step.
+_UNKNOWN_SLACK, _COARSE_SLACK = 10, 2
+# A robot that its logs predict almost exactly gets no lower limit.
+_LEAST_LIMIT = 3.0
+
+
+def statistics_of(fitted: Fit) -> tuple[Statistic, ...]:
+    return _STATISTICS[: max(int(fitted["statistics"]), SLOW_LAG)]
+
+
+def specs_of(spaces: Spaces, fitted: Fit) -> tuple[ScoreSpec, ...]:
+    names, keys, follows = feature_names(spaces), feature_keys(spaces), fitted["command"] >= 0
+    idle, coarse = (fitted.get(name, np.zeros(len(names), bool)) for name in ("idle", "coarse"))
+
+    def spec(number: int, name: str, slack: float, f: int) -> ScoreSpec:
+        slack *= _UNKNOWN_SLACK if idle[f] else 1
+        slack *= 1 if not coarse[f] else _UNKNOWN_SLACK if name == "jump" else _COARSE_SLACK
+        # Where other joints tell of the day, half of the margin is enough. Elsewhere lasting errors get more slack.
+        told = number in EXCUSED and follows[f] and follows.sum() > 2 and "usual_error" in fitted
+        slack *= 2 if name in ("drift", "offset", "lag") and not told else 1
+        # Each statistic costs budget. With a command, `drift` sees what `push` does, and without one a network may.
+        needed = name != "push" if follows[f] else name in ("jump", "stuck") or not fitted.get("beside_dynamics", False)
+        return ScoreSpec(
+            f"joints.{names[f]}.{name}",
+            keys[f],
+            names[f],
+            statistic=name,
+            floor=min(ONE_REPEAT, 2.5 * float(fitted["most_travel"])) if name == "stuck" else _LEAST_LIMIT,
+            slack=slack,
+            group="coarse" if coarse[f] else "",
+            margin=(1 + ANOTHER_DAY) / 2 if told else ANOTHER_DAY,
+            may_halt=needed,
+        )
+
+    return tuple(
+        spec(n, each.name, each.slack, f) for n, each in enumerate(statistics_of(fitted)) for f in range(len(names))
+    )
