@@ -102,8 +102,11 @@ class CalibratedRule:
         be a side effect of a patch that the model cannot draw.
         """
         threshold, sums = self._thresholds.threshold, self.memory_size
-        if not sums or weighted[sums:].max(initial=0) > threshold:
+        naming = [bool(spec.key or spec.statistic) for spec in self.statistic_specs[sums:]]
+        if weighted[:sums].max(initial=0) <= threshold < weighted.max() or not sums:
             return sums + int(weighted[sums:].argmax())
+        if (plain := weighted[sums:] * naming).max(initial=0) > threshold:
+            return sums + int(plain.argmax())
         specs = [self._specs[column] for column in self._columns[:sums]]
         rising = np.repeat([kind.gain > 0 for kind in self._thresholds.sums], len(self._summed))
         of_patches = [bool(spec.key) and spec.side == "post" and spec.statistic in ("worst", "local") for spec in specs]

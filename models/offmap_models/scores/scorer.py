@@ -10,6 +10,7 @@ import numpy as np
 from offmap.errors import InputError
 from offmap.protocol.finding import Finding
 from offmap.spaces import Array, Spaces, Steps
+from offmap_models.scores.bound import EXCESS
 from offmap_models.scores.features import features, vector_keys
 from offmap_models.scores.graph_io import SIDES, Engine, observation_input, picture_output
 from offmap_models.scores.image import PATCHES
@@ -39,6 +40,7 @@ class Scorer:
         )
         self._outputs = ["next_state", "scores", "action_code", *layout.extras, *(["patches"] if self._maps else [])]
         self._outputs += [output for outputs in self._decoded.values() for output in outputs]
+        self._bounded = [layout.score_names.index(n) for n in ("kl", "kl_bound") if "kl_bound" in layout.score_names]
         # Without a calibration, the features' errors are in the environment's units.
         self.fits = dict(fits or ({"vector": {side: np.ones(1) for side in sides}} if sides else {}))
         self.sources = load_sources(spaces, self.fits)
@@ -71,6 +73,9 @@ class Scorer:
         arrays = self.engine.run(self._outputs, self._feed(states, steps, rows == 0))
         outputs = dict(zip(self._outputs, arrays, strict=True))
         parts = [outputs.pop("next_state")]
+        if self._bounded:
+            kl, bound = outputs["scores"].T[self._bounded]
+            outputs[EXCESS] = np.where(rows > 0, kl - bound, 0)[:, None]
         if self._maps:
             patches = outputs.pop("patches")
             outputs |= {name: patches[:, place] for name, place in self._maps.items()}
@@ -103,7 +108,7 @@ class Scorer:
         for each, place in self._places.items():
             if isinstance(each, Diagnosing) and (cause := each.diagnose(states[:, place], steps, rows, prediction)):
                 return cause
-        source, index = self._owners.get(score) or (self.sources.get("vector"), 0)
+        source, index = (score != EXCESS and self._owners.get(score)) or (self.sources.get("vector"), 0)
         if source is None:
             return None
         return source.explain(index, states[:, self._places[source]], steps, rows, prediction)

@@ -22,6 +22,7 @@ Outputs: TypeAlias = Mapping[str, Array]
 `scores` and `action_code` are always there. With vector keys there are `observed` and `previous`, all their features
 in this step and the one before, and `prior` and `post` if the model decodes them. Each image's patch errors are
 under `patches/KEY.prior` and `patches/KEY.post`, and a model's extra arrays are under their own names.
+With the KL bound there is `kl_excess`.
 """
 
 

@@ -21,6 +21,7 @@ SOURCES = {
     "appearance": "offmap_models.scores.motion.appearance",
     "neighbours": "offmap_models.scores.neighbours",
     "effort": "offmap_models.scores.effort",
+    "bound": "offmap_models.scores.bound",
 }
 
 

@@ -40,3 +40,16 @@ def test_the_bound_is_not_served_where_it_is_known_to_halt_most_episodes(toy):
         load("toy", with_rate(BoundRate(0.01, 0.6)), "kl-bound", "cpu")
     for rate, rule in [(BoundRate(0.01, 0.6), "cusum"), (BoundRate(0.01, 0.4), "kl-bound"), (None, "kl-bound")]:
         assert load("toy", with_rate(rate), rule, "cpu").first_detector.rule == rule
+
+
+def test_a_bound_that_holds_is_also_a_calibrated_score(toy, cli, tmp_path):
+    cli("record", "doorkey", "--policy", "competent", "--episodes", 30, "--seed", 0, "--out", tmp_path / "logs")
+    made = cli("calibrate", "doorkey", tmp_path / "logs", "--false-halt-rate", 0.05, "--out", tmp_path / "model")
+    assert made.status == 0, made.err
+    model = open_model(tmp_path / "model")
+    assert "kl_excess" in model.calibrations["model"].channels
+    [result] = replay(model, find_episodes([tmp_path / "logs"])[:1])
+    scores = result.scores
+    assert scores["kl_excess"][1:] == pytest.approx((scores["kl"] - scores["kl_bound"])[1:], abs=1e-4)
+    # The toy's bound fires in too many steps to mean anything.
+    assert "kl_excess" not in open_model(toy.model).calibrations["model"].channels
