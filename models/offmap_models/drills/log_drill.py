@@ -9,6 +9,7 @@ from zlib import crc32
 import numpy as np
 
 from offmap.protocol.finding import Finding
+from offmap.protocol.step_data import as_sent
 from offmap.spaces import Array, Steps
 from offmap_models.common.progress import tracked
 from offmap_models.drills.faults.joints import offset
@@ -18,7 +19,7 @@ from offmap_models.monitoring.episode_batches import EpisodeCursor, run_batched
 from offmap_models.scores.features import feature_names
 
 _GROUP_BYTES = 256 << 20
-_WIDTH = 128
+_WIDTH, _FRAMES_AT_ONCE = 128, 6
 # A trial is scored to its end, to know it under other limits too. Pictures are slow, so there this far past a limit.
 _FOLLOWED_WITH_IMAGES = 2.5
 _OFFSET_SHARES = 2.0 ** np.arange(-10, 5)
@@ -139,12 +140,14 @@ def run_trials(
     An episode is scored once, and each fault from the state at its onset.
     """
     wanted = {(number, each.onset) for number, own in enumerate(staged) for each in own}
-    halts, states, _ = _first_halts(detector, [(steps, 0, detector.initial_state()) for steps in episodes], wanted)
+    halts, states, _ = _first_halts(detector, [([steps], 0, detector.initial_state()) for steps in episodes], wanted)
     listed = [(number, each) for number, own in enumerate(staged) for each in own]
     reached = [i for i, (number, each) in enumerate(listed) if (halts[number] is None or halts[number] >= each.onset)]  # type: ignore[operator]
     images = any(key.kind == "image" for key in detector.model.spaces.observations.values())
     followed_to = _FOLLOWED_WITH_IMAGES if images else np.inf
-    starts = [(each.steps, each.onset, states[number, each.onset]) for number, each in (listed[i] for i in reached)]
+    starts = [
+        (_sent(detector, each), each.onset, states[number, each.onset]) for number, each in (listed[i] for i in reached)
+    ]
     caught, before, ratios = _first_halts(detector, starts, set(), followed_to if explain else 0)
     trials = [Trial(None, struck=fault.feature) for _, fault in listed]
     for number, (index, row) in enumerate(zip(reached, caught, strict=True)):
@@ -157,6 +160,13 @@ def run_trials(
     return halts, trials
 
 
+def _sent(detector: Detector, fault: Staged) -> Iterable[Steps]:
+    spaces, steps = detector.model.spaces, fault.steps
+    if fault.key not in spaces.cameras:
+        return [steps]
+    return (as_sent(spaces, steps[start : start + _FRAMES_AT_ONCE]) for start in range(0, len(steps), _FRAMES_AT_ONCE))
+
+
 def _blame(fault: Staged, finding: Finding | None) -> tuple[bool, bool | None]:
     """Whether the finding names what failed, and whether its place, if both have one, lies in the changed region."""
     named = finding is not None and finding.key == fault.key and finding.feature == fault.feature
@@ -167,9 +177,12 @@ def _blame(fault: Staged, finding: Finding | None) -> tuple[bool, bool | None]:
 
 
 def _first_halts(
-    detector: Detector, starts: Sequence[tuple[Steps, int, Array]], wanted: set[tuple[int, int]], followed_to: float = 0
+    detector: Detector,
+    starts: Sequence[tuple[Iterable[Steps], int, Array]],
+    wanted: set[tuple[int, int]],
+    followed_to: float = 0,
 ) -> tuple[list[int | None], dict[tuple[int, int], Array], Array]:
-    """From (steps, row, state). Also the states before the `wanted` (number, row), and before each first halt.
+    """From (pieces, row, state). Also the states before the `wanted` (number, row), and before each first halt.
 
     Last, each statistic's highest ratio to its limit. After a halt, scoring goes on until one passes `followed_to`.
     """
@@ -192,9 +205,13 @@ def _first_halts(
         numbered[live, :-1] = decided.states
         return numbered, {}
 
+    def until_done(number: int, pieces: Iterator[Steps]) -> Iterator[Steps]:
+        while not done[number] and (piece := next(pieces, None)) is not None:
+            yield piece
+
     cursors = (
-        EpisodeCursor(iter([steps]), np.append(state, np.float32(i)), row)
-        for i, (steps, row, state) in enumerate(starts)
+        EpisodeCursor(until_done(i, iter(pieces)), np.append(state, np.float32(i)), row)
+        for i, (pieces, row, state) in enumerate(starts)
     )
     width = int(np.clip(_GROUP_BYTES // (32 * detector.dtype.itemsize), 4, _WIDTH))
     for _ in run_batched(step, cursors, width):

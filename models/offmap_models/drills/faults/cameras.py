@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from offmap.protocol.step_data import as_sent
 from offmap.spaces import Array, Steps
 from offmap_models.drills.faults.staging import Fault, Stage, Staged
 from offmap_models.scores.features import features, vector_keys
@@ -124,7 +123,7 @@ def _while_moving(change: _Change, stage: Stage, steps: Steps, rng: np.random.Ge
     if np.array_equal(changed.frames, faulty["observation"][name]):
         return None
     faulty["observation"][name] = changed.frames
-    return Staged(onset, as_sent(stage.spaces, faulty), name, region=changed.region)
+    return Staged(onset, faulty, name, region=changed.region)
 
 
 FAULTS: dict[str, Fault] = {

@@ -59,7 +59,10 @@ class Stage:
 
 
 class Staged(NamedTuple):
-    """`steps` replace an episode's from row `onset` on, for one window. `region` marks the changed pixels, if any."""
+    """`steps` replace an episode's from row `onset` on, for one window. `region` marks the changed pixels, if any.
+
+    Changed frames are not yet compressed as the wire would, since most trials end after a few.
+    """
 
     onset: int
     steps: Steps
