@@ -34,6 +34,7 @@ TRAINING_ROWS = 10 * 60 * HZ
 RUN_UP = 2 * HZ
 # Standard deviations for the height and the angles, then for the speeds.
 NOISE = np.repeat([0.002, 0.05], [8, 9])
+LOSS_AN_HOUR = 0.03
 
 
 def heavier(env: Env) -> None:
@@ -68,23 +69,25 @@ RIGHT_NAMES = {
 
 @dataclass(frozen=True)
 class World:
-    """The walker with or without sensor noise and a lasting payload, and the folder of its recordings."""
+    """The walker with or without sensor noise, a lasting payload and tiring motors, and the folder of its recordings."""
 
     weights: dict[str, Array]
     folder: Path
     noisy: bool
     loaded: bool = False
+    tiring: bool = False
 
     def act(self, state: Array) -> Array:
         for layer in ("layer0", "layer1"):
             state = np.maximum(self.weights[f"{layer}.weight"] @ state + self.weights[f"{layer}.bias"], 0)
         return np.tanh(self.weights["out.weight"] @ state + self.weights["out.bias"])
 
-    def _record(self, folder: Path, seed: int, fault: str | None) -> int:
+    def _record(self, folder: Path, seed: int, fault: str | None, rows_before: int) -> int:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             env = gym.make("Walker2d-v4", max_episode_steps=FAULTY_STEPS if fault else 1000)
         if self.loaded:
             heavier(env)
+        env.unwrapped.model.actuator_gear[:] *= 1 - self.tiring * LOSS_AN_HOUR * rows_before / HZ / 3600
         env, rng = FAULTS[fault](env) if fault else env, np.random.default_rng(seed)
 
         def sensed(state: Array) -> Array:
@@ -101,7 +104,8 @@ class World:
             shutil.rmtree(partial, ignore_errors=True)
             made, seeds = 0, count(first_seed)
             while made < (rows or FAULTY_EPISODES):
-                length = self._record(partial, next(seeds), None if rows else name)
+                before = made * bool(rows) + TRAINING_ROWS * (name != "train")
+                length = self._record(partial, next(seeds), None if rows else name, before)
                 made += length if rows else 1
             partial.rename(folder)
         return folder
@@ -158,10 +162,11 @@ def run(*arguments: object) -> None:
 @click.option("--seed", "seeds", type=int, multiple=True, default=[0, 1, 2], help="Of training. Repeatable.")
 @click.option("--minutes", default=690, help="Of fresh walking, which the seeds share. Over ten upright hours.")
 @click.option("--noise", is_flag=True, help="Add sensor noise to everything.")
+@click.option("--drift", is_flag=True, help=f"All motors lose {LOSS_AN_HOUR:.0%} an hour, from the training logs on.")
 @click.option("--adapt", is_flag=True, help="Also adapt each model to the payload, and try it with and without.")
-def main(policy: str, work: Path, seeds: tuple[int, ...], minutes: int, noise: bool, adapt: bool) -> None:
-    weights, folder = load_file(policy), work / ("noisy" if noise else "clean")
-    plain, loaded = World(weights, folder, noise), World(weights, folder / "loaded", noise, loaded=True)
+def main(policy: str, work: Path, seeds: tuple[int, ...], minutes: int, noise: bool, drift: bool, adapt: bool) -> None:
+    weights, folder = load_file(policy), work / (("noisy" if noise else "clean") + "-drifting" * drift)
+    plain, loaded = World(weights, folder, noise, tiring=drift), World(weights, folder / "loaded", noise, loaded=True)
     others = [name for name in FAULTS if name != "payload"]
     for number, seed in enumerate(seeds):
         share = slice(number, None, len(seeds))

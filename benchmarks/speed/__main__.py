@@ -44,6 +44,7 @@ def measure(size: str, scratch: Path, seconds: float) -> dict[str, Any]:
     if small:
         short = scoring.replay_rate(model, subjects.episodes(scratch / "replayed", 1000, "shortest-path"))
         figures["short_replay_over_plain"] = short * scorer["plain_us"] / 1e6
+        figures["short_replay_of_batched_scorer"] = short * scorer["batched_us"] / 1e6
         figures["crowd"] = services.many_agents(model, scratch, seconds)
         figures["riqn_us"] = scoring.riqn_microseconds(scratch)
         figures["training_updates_per_s"] = scoring.training_rate(size, scratch, seconds)

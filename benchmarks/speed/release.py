@@ -14,19 +14,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import click
 import gymnasium as gym
+import numpy as np
 
 from benchmarks.speed import load, services, subjects
 from offmap import Recorded
 from offmap_models.drills.playing import play
 from offmap_models.lab.benchmark.report import table
 from offmap_models.lab.catalog import make_policy
+from offmap_models.logs.formats import find_episodes
 
 Figures = dict[str, float]
 _ENVS = 64
 _REPLAYED = 1000
+_CAMERA_EPISODES = 20
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,11 @@ class Release:
             raise click.ClickException(f"{' '.join(result.args)} failed:\n{result.stderr}")
         return result.stdout
 
+    def seconds(self, *arguments: object) -> float:
+        start = time.perf_counter()
+        self.run("-m", "offmap", *arguments)
+        return time.perf_counter() - start
+
     def probe(self, *arguments: object) -> Figures:
         return json.loads(self.run(Path(__file__).with_name("probe.py"), *arguments))
 
@@ -54,6 +63,11 @@ class Release:
         return model
 
 
+class Data(NamedTuple):
+    walker: Path | None
+    robot: Path | None
+
+
 def _recorded(logs: Path, env_id: str, episodes: int, **arguments: bool) -> Path:
     if not logs.exists():
         with Recorded(gym.make(env_id, **arguments), logs) as env:
@@ -63,19 +77,19 @@ def _recorded(logs: Path, env_id: str, episodes: int, **arguments: bool) -> Path
     return logs
 
 
-def local(release: Release, walker: Path | None, seconds: float) -> Figures:
-    logs = walker or _recorded(release.folder.parent / "walker", "Walker2d-v4", 20, terminate_when_unhealthy=False)
+def local(release: Release, data: Data, seconds: float) -> Figures:
+    logs = data.walker or _recorded(release.folder.parent / "walker", "Walker2d-v4", 20, terminate_when_unhealthy=False)
     model = release.trained(logs)
     return release.probe("local_step", model, logs, seconds) | release.probe("local_halt", model, logs)
 
 
-def vector(release: Release, walker: Path | None, seconds: float) -> Figures:
+def vector(release: Release, data: Data, seconds: float) -> Figures:
     model = release.trained(_recorded(release.folder.parent / "pendulum", "Pendulum-v1", 80))
     with services.running("offmap", model, release.folder, release.python) as service:
         return release.probe("vector", f"http://{load.HOST}:{service.port}", "Pendulum-v1", _ENVS, seconds)
 
 
-def pixels(release: Release, walker: Path | None, seconds: float) -> Figures:
+def pixels(release: Release, data: Data, seconds: float) -> Figures:
     steps = subjects.steps(release.folder.parent)
     with services.running("offmap", Path("doorkey"), release.folder, release.python) as service:
         rate = load.run(load.StreamAgent, service.port, steps, 200, seconds)["steps_per_s"]
@@ -83,20 +97,39 @@ def pixels(release: Release, walker: Path | None, seconds: float) -> Figures:
     return {"pixel_steps_per_s": rate, "pixel_agents_at_30_hz": agents}
 
 
-def replay(release: Release, walker: Path | None, seconds: float) -> Figures:
+def replay(release: Release, data: Data, seconds: float) -> Figures:
     """The time of replaying one episode is taken off, as the cost of starting."""
     logs = release.folder.parent / "replayed"
     rows = sum(episode.rows for episode in subjects.episodes(logs, _REPLAYED, "shortest-path"))
-    one, times = min(logs.iterdir()), []
-    for path in (one, one, logs):
-        start = time.perf_counter()
-        release.run("-m", "offmap", "replay", "doorkey", path)
-        times.append(time.perf_counter() - start)
+    times = [release.seconds("replay", "doorkey", path) for path in (*[min(logs.iterdir())] * 2, logs)]
     return {"replay_step_us": 1e6 * (times[2] - times[1]) / rows}
 
 
-CASES: dict[str, Callable[[Release, Path | None, float], Figures]] = {
-    case.__name__: case for case in (local, vector, pixels, replay)
+def joints(release: Release, data: Data, seconds: float) -> Figures:
+    """A step of the robot's joints in `LocalMonitor`, with whatever the release watches by default."""
+    if not (logs := release.folder.parent / "joints").exists():
+        logs.mkdir()
+        for number, episode in enumerate(find_episodes([data.robot])):
+            columns = {"state": "observation.state", "action": "action"}
+            arrays = {to: np.concatenate([rows[name] for rows in episode.read([name])]) for to, name in columns.items()}
+            np.savez(logs / f"{number:04}.npz", **arrays)
+    if not (model := release.folder / "joints").exists():
+        release.run("-m", "offmap", "train", logs, "--hz", 30, "--out", model)
+    return {f"joints_{name}": value for name, value in release.probe("local_step", model, logs, seconds).items()}
+
+
+def camera(release: Release, data: Data, seconds: float) -> Figures:
+    """Training on the robot's first episodes, and the drill on as many more."""
+    first, then = (f"{start}-{start + _CAMERA_EPISODES - 1}" for start in (0, _CAMERA_EPISODES))
+    with TemporaryDirectory() as folder:
+        return {
+            "camera_train_s": release.seconds("train", data.robot, "--only-episodes", first, "--out", f"{folder}/m"),
+            "camera_drill_s": release.seconds("drill", f"{folder}/m", data.robot, "--only-episodes", then),
+        }
+
+
+CASES: dict[str, Callable[[Release, Data, float], Figures]] = {
+    case.__name__: case for case in (local, vector, pixels, replay, joints, camera)
 }
 
 
@@ -104,11 +137,18 @@ CASES: dict[str, Callable[[Release, Path | None, float], Figures]] = {
 @click.argument("old_python", type=click.Path(exists=True, dir_okay=False))
 @click.option("--case", "cases", multiple=True, type=click.Choice(list(CASES)), help="Repeatable.  [default: all]")
 @click.option("--walker", type=click.Path(exists=True, path_type=Path), help="Walker2d logs.  [default: random ones]")
+@click.option("--robot", type=click.Path(exists=True, path_type=Path), help="A LeRobot dataset, for joints and camera.")
 @click.option("--work", type=click.Path(file_okay=False, path_type=Path), help="Keep logs and models here.")
 @click.option("--seconds", default=3.0, help="The length of one measurement.")
 @click.option("--rounds", default=3)
 def main(
-    old_python: str, cases: tuple[str, ...], walker: Path | None, work: Path | None, seconds: float, rounds: int
+    old_python: str,
+    cases: tuple[str, ...],
+    walker: Path | None,
+    robot: Path | None,
+    work: Path | None,
+    seconds: float,
+    rounds: int,
 ) -> None:
     with TemporaryDirectory() as scratch:
         work = work or Path(scratch)
@@ -119,11 +159,13 @@ def main(
         for release in releases:
             release.folder.mkdir(parents=True, exist_ok=True)
         lines = []
-        for case in cases or CASES:
-            turns = [[CASES[case](release, walker, seconds) for release in releases] for _ in range(rounds)]
+        for case in cases or [name for name in CASES if robot or name not in ("joints", "camera")]:
+            turns = [
+                [CASES[case](release, Data(walker, robot), seconds) for release in releases] for _ in range(rounds)
+            ]
             for name in turns[0][0]:
                 then, now = (median(figures[name] for figures in side) for side in zip(*turns, strict=True))
-                slower, quicker = (now, then) if name.endswith("_us") else (then, now)
+                slower, quicker = (now, then) if name.endswith(("_us", "_train_s", "_drill_s")) else (then, now)
                 lines.append([name, f"{then:,.0f}", f"{now:,.0f}", f"{quicker / slower:.2f}x" if slower else "-"])
     click.echo(table(["Figure", "Old", "New", "Gain"], lines))
 
