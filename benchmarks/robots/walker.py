@@ -69,7 +69,7 @@ RIGHT_NAMES = {
 
 @dataclass(frozen=True)
 class World:
-    """The walker with or without sensor noise, a lasting payload and tiring motors, and the folder of its recordings."""
+    """The walker with or without sensor noise, a lasting payload and tiring motors, and its recordings' folder."""
 
     weights: dict[str, Array]
     folder: Path

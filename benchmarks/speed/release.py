@@ -6,6 +6,7 @@ Each release trains its own default model on the same logs. The two take turns, 
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -118,13 +119,26 @@ def joints(release: Release, data: Data, seconds: float) -> Figures:
     return {f"joints_{name}": value for name, value in release.probe("local_step", model, logs, seconds).items()}
 
 
+def _part_of(dataset: Path, start: int, work: Path) -> Path:
+    """A copy of some episodes of a v2.1 dataset, since an old release cannot be told to read only those."""
+    part, numbers = work / f"part-{start}", range(start, start + _CAMERA_EPISODES)
+
+    def others(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if name.startswith("episode_") and int(Path(name).stem[8:]) not in numbers]
+
+    if not part.exists():
+        listed = shutil.copytree(dataset, part, ignore=others, copy_function=shutil.copyfile) / "meta/episodes.jsonl"
+        listed.write_text("".join(listed.read_text().splitlines(keepends=True)[numbers.start : numbers.stop]))
+    return part
+
+
 def camera(release: Release, data: Data, seconds: float) -> Figures:
     """Training on the robot's first episodes, and the drill on as many more."""
-    first, then = (f"{start}-{start + _CAMERA_EPISODES - 1}" for start in (0, _CAMERA_EPISODES))
+    first, then = (_part_of(data.robot, start, release.folder.parent) for start in (0, _CAMERA_EPISODES))
     with TemporaryDirectory() as folder:
         return {
-            "camera_train_s": release.seconds("train", data.robot, "--only-episodes", first, "--out", f"{folder}/m"),
-            "camera_drill_s": release.seconds("drill", f"{folder}/m", data.robot, "--only-episodes", then),
+            "camera_train_s": release.seconds("train", first, "--out", f"{folder}/m"),
+            "camera_drill_s": release.seconds("drill", f"{folder}/m", then),
         }
 
 
