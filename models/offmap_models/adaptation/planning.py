@@ -1,4 +1,7 @@
-"""JANUS's intervention for an RSSM: one random-shooting planner, with only its model of the world exchanged."""
+"""JANUS's intervention for an RSSM: one random-shooting planner, with only its model of the world exchanged.
+
+It draws random plans, takes a few steps of the best, and plans again.
+"""
 
 from collections.abc import Mapping
 from copy import deepcopy

@@ -1,6 +1,8 @@
 """A world model in the manner of DIAMOND (Alonso et al. 2024): a denoiser conditioned on the last frames and actions.
 
 The state is the last rows, oldest first, each as [1 if it is filled, its action, its planes].
+The prior is the last frame, noised heavily and denoised. The posterior is the seen frame, noised lightly and denoised
+once. The noise is stored with the weights, so scores repeat.
 """
 
 import math

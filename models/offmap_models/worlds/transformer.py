@@ -3,7 +3,8 @@
 A frame is its action's token, then the observation's. The state is [which cached frames are filled, the cache].
 Unlike IRIS, codes are short unit vectors, and there is no perceptual loss, tokenizer attention, dropout or reward head.
 A frame's earlier tokens are the seen ones, so it is scored in one pass, and `expected` shows each tile as predicted
-once the tiles before it were seen.
+once the tiles before it were seen. `prior_0` is the prediction with no earlier frames and no action, and `post_0` the
+tokenizer's softmax over its codes.
 """
 
 import math

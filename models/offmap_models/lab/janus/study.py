@@ -1,4 +1,9 @@
-"""The paper's experiment: 200 episodes in each of four regimes, then the four-way intervention on the model."""
+"""The paper's experiment: 200 episodes in each of four regimes, then the four-way intervention on the model.
+
+Where the paper leaves room: slips are Dirichlet(1, 1, 1), "flat", or Dirichlet(8, 1, 1), "mild". Consolidation adds
+five times the counts at the last change of regime, which the learner is told of. A tenth of the actions in training are
+random. A step costs 0.1 and the goal pays 1, though the paper's random returns, below -8 in 80 steps, contradict that.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
