@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from offmap_models.monitoring.replay import replay
-from offmap_models.scores.joints.servo import DELAY, SPEED
+from offmap_models.scores.joints import fitting
+from offmap_models.scores.joints.servo import DELAY, DIRECT, SPEED
 from tests import limited_servos
 from tests.servos import demonstrations, fit, logged
 
@@ -123,3 +124,36 @@ def test_all_joints_late_at_once_is_no_other_day(arm):
     readings, commands = limited_servos.play("limited", range(100, 110))
     readings[:, ONSET:] = readings[:, ONSET - 3 : -3].copy()
     assert all(ONSET <= each.halt_step <= ONSET + 30 for each in halts(arm, readings, commands))
+
+
+def test_a_finger_that_snaps_does_not_raise_the_other_joints_limits(tmp_path):
+    def finger(snaps):
+        def change(readings, commands):
+            rng = np.random.default_rng(int(1e6 * abs(commands[0, 0])))
+            readings[:, 3] = readings[::3, 3].repeat(3)
+            readings[100:112, 3] += snaps * (rng.random() < 0.2) * rng.uniform(0, 0.5)
+            return readings, commands
+
+        return change
+
+    limits = []
+    for snaps in (0, 1):
+        (folder := tmp_path / str(snaps)).mkdir()
+        calibration = fit(demonstrations(range(25), finger(snaps)), folder).calibrations["model"]
+        assert calibration.fits["joints"]["coarse"].tolist() == [False, False, False, True]
+        limits.append(calibration.thresholds.limits[["wrist" not in name for name in calibration.channels]])
+    assert limits[1] == pytest.approx(limits[0], rel=0.1)
+
+
+def test_the_limits_hold_for_a_final_fit_that_is_worse_than_the_folds(tmp_path, monkeypatch):
+    def first_search_fails(runs, *others):
+        found = search(runs, *others)
+        return found | {"servo": np.tile(DIRECT[:, None], 4)} if len(runs) == 25 else found
+
+    search = fitting.fit_servos
+    monkeypatch.setattr(fitting, "fit_servos", first_search_fails)
+    model = fit(limited_servos.episodes("limited", range(25)), tmp_path)
+    assert (model.calibrations["model"].fits["joints"]["servo"][SPEED] == np.inf).all()
+    assert (
+        sum(each.halt_step is not None for each in halts(model, *limited_servos.play("limited", range(100, 120)))) <= 2
+    )

@@ -4,6 +4,7 @@ import json
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -48,6 +49,13 @@ def halt(detector, env, seed, earliest=0):
 
 def test_nominal_episodes_are_not_halted(robot):
     assert [halt(robot.detector, Balancer(), seed) for seed in range(900, 905)] == [None] * 5
+
+
+def test_motors_that_have_warmed_up_are_not_halted(robot):
+    def warm():
+        return gym.wrappers.TransformAction(Balancer(length=1000), lambda action: 0.96 * action, None)
+
+    assert [halt(robot.detector, warm(), seed) for seed in range(900, 903)] == [None] * 3
 
 
 @pytest.mark.parametrize("share", [0.5, 0.7])

@@ -25,6 +25,8 @@ _SIGNED = ("motor", "bias", "push")
 _NOMINAL_PEAK = 10.0
 # In a state that training seldom saw, the model's own lasting error looks like a sensor's bias.
 _BIAS_MARGIN = 2.0
+# A motor that warms up gives this much more or less. Its lowest limit leaves room for that, on top of its noise.
+_MOTOR_TOLERANCE, _LEAST_MOTOR_LIMIT = 0.03, 6.0
 _LEAST_DEVIATION = 0.3
 _CLEARLY_STUCK = 4.0
 
@@ -84,6 +86,8 @@ def _fit_regime(runs: Sequence[Outputs], regime: int, groups: Array) -> Fit:
         own = spans == span
         averages = np.concatenate([average_path((run - means)[:, own], 1 / span) for run in terms])
         scales[own] = np.max([scales[own], averages.std(0), np.abs(averages).max(0) / _NOMINAL_PEAK], axis=0)
+    motors, effects = np.flatnonzero(groups == 0), signals * np.minimum(signals / usual_signals, LARGEST_WEIGHT)
+    scales[motors] += _MOTOR_TOLERANCE * effects.mean(0)[motors] / _LEAST_MOTOR_LIMIT
     return {"usual_signals": usual_signals, "never_rests": never_rests.astype(float), "means": means, "scales": scales}
 
 
@@ -110,7 +114,7 @@ class DynamicsScores:
                 f"dynamics.{name}",
                 side="prior",
                 statistic=str(name),
-                floor=ONE_REPEAT if name == "stuck" else -np.inf,
+                floor={"stuck": ONE_REPEAT, "motor": _LEAST_MOTOR_LIMIT}.get(name, -np.inf),
                 slack=_NOMINAL_PEAK / 4,
                 margin=_BIAS_MARGIN if name == "bias" else 1.0,
             )

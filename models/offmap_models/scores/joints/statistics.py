@@ -54,14 +54,17 @@ def specs_of(spaces: Spaces, fitted: Fit) -> tuple[ScoreSpec, ...]:
     names, keys, follows = feature_names(spaces), feature_keys(spaces), fitted["command"] >= 0
     idle, coarse = (fitted.get(name, np.zeros(len(names), bool)) for name in ("idle", "coarse"))
 
+    # Such a reading is only watched for gross faults here, or its contacts would set the network's limits.
+    left_to_a_network = ~follows & bool(fitted.get("beside_dynamics", False))
+
     def spec(number: int, name: str, slack: float, f: int) -> ScoreSpec:
-        slack *= _UNKNOWN_SLACK if idle[f] else 1
+        slack *= _UNKNOWN_SLACK if idle[f] or left_to_a_network[f] else 1
         slack *= 1 if not coarse[f] else _UNKNOWN_SLACK if name == "jump" else _COARSE_SLACK
         # Where other joints tell of the day, half of the margin is enough. Elsewhere lasting errors get more slack.
         told = number in EXCUSED and follows[f] and follows.sum() > 2 and "usual_error" in fitted
         slack *= 2 if name in ("drift", "offset", "lag") and not told else 1
-        # Each statistic costs budget. With a command, `drift` sees what `push` does, and without one a network may.
-        needed = name != "push" if follows[f] else name in ("jump", "stuck") or not fitted.get("beside_dynamics", False)
+        # Each statistic costs budget. With a command, `drift` sees what `push` does.
+        needed = name != "push" if follows[f] else name in ("jump", "stuck") or not left_to_a_network[f]
         return ScoreSpec(
             f"joints.{names[f]}.{name}",
             keys[f],
