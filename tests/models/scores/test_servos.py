@@ -97,6 +97,14 @@ def test_an_idle_joint_may_rest_elsewhere_or_work_on_another_day_but_must_obey(t
     assert [(each.finding.feature, each.halt_step) for each in results] == [("wrist", ONSET)] * 3
 
 
+def test_a_joint_that_works_in_another_place_in_each_episode_is_not_idle(tmp_path):
+    def elsewhere(readings, commands):
+        place = np.random.default_rng(int(1e6 * abs(commands[0, 0]))).normal(0, 5) * np.eye(4)[3]
+        return readings + place, commands + place
+
+    assert not fit(demonstrations(range(20), elsewhere), tmp_path).calibrations["model"].fits["joints"]["idle"].any()
+
+
 def test_without_commands_a_joint_may_rest_elsewhere_too(tmp_path):
     def days(seeds, rest):
         return demonstrations(
