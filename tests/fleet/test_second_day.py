@@ -78,7 +78,7 @@ def test_recalibrate_learns_from_shadow_mode_and_writes_nothing_that_loses_catch
         readings[ONSET:, 0] += np.minimum(0.003 * np.arange(ROWS - ONSET) ** 2, 0.3)
 
     def shake(readings):
-        readings += np.random.default_rng(0).normal(0, 1, readings.shape)
+        readings[:, 2] += np.random.default_rng(0).normal(0, 1, ROWS)
 
     model, second = tmp_path / "models" / "arm", tmp_path / "models" / "arm-2"
     with offmap.Recorder(tmp_path / "logs") as recorder:

@@ -44,7 +44,9 @@ def test_the_bound_is_not_served_where_it_is_known_to_halt_most_episodes(toy):
 
 def test_a_bound_that_holds_is_also_a_calibrated_score(toy, cli, tmp_path):
     cli("record", "doorkey", "--policy", "competent", "--episodes", 30, "--seed", 0, "--out", tmp_path / "logs")
-    made = cli("calibrate", "doorkey", tmp_path / "logs", "--false-halt-rate", 0.05, "--out", tmp_path / "model")
+    made = cli(
+        "calibrate", "doorkey", tmp_path / "logs", "--false-halt-rate", 0.05, "--keep-odd", "--out", tmp_path / "model"
+    )
     assert made.status == 0, made.err
     model = open_model(tmp_path / "model")
     assert "kl_excess" in model.calibrations["model"].channels

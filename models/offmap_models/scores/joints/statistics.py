@@ -53,7 +53,9 @@ def statistics_of(fitted: Fit) -> tuple[Statistic, ...]:
 def specs_of(spaces: Spaces, fitted: Fit) -> tuple[ScoreSpec, ...]:
     names, keys, follows = feature_names(spaces), feature_keys(spaces), fitted["command"] >= 0
     idle, coarse = (fitted.get(name, np.zeros(len(names), bool)) for name in ("idle", "coarse"))
-
+    # No other joint tells how a gripper will meet or leave its object.
+    grips = fitted.get("grips", np.zeros((2, len(names))))[0] != 0
+    like_the_others = follows & ~grips & (follows.sum() > 2) & ("usual_error" in fitted)
     # Such a reading is only watched for gross faults here, or its contacts would set the network's limits.
     left_to_a_network = ~follows & bool(fitted.get("beside_dynamics", False))
 
@@ -61,7 +63,7 @@ def specs_of(spaces: Spaces, fitted: Fit) -> tuple[ScoreSpec, ...]:
         slack *= _UNKNOWN_SLACK if idle[f] or left_to_a_network[f] else 1
         slack *= 1 if not coarse[f] else _UNKNOWN_SLACK if name == "jump" else _COARSE_SLACK
         # Where other joints tell of the day, half of the margin is enough. Elsewhere lasting errors get more slack.
-        told = number in EXCUSED and follows[f] and follows.sum() > 2 and "usual_error" in fitted
+        told = number in EXCUSED and like_the_others[f]
         slack *= 2 if name in ("drift", "offset", "lag") and not told else 1
         # Each statistic costs budget. With a command, `drift` sees what `push` does.
         needed = name != "push" if follows[f] else name in ("jump", "stuck") or not left_to_a_network[f]
