@@ -22,7 +22,7 @@ import gymnasium as gym
 import numpy as np
 
 from benchmarks.speed import load, services, subjects
-from offmap import Recorded
+from offmap import Recorded, Recorder
 from offmap_models.drills.playing import play
 from offmap_models.lab.benchmark.report import table
 from offmap_models.lab.catalog import make_policy
@@ -109,11 +109,15 @@ def replay(release: Release, data: Data, seconds: float) -> Figures:
 def joints(release: Release, data: Data, seconds: float) -> Figures:
     """A step of the robot's joints in `LocalMonitor`, with whatever the release watches by default."""
     if not (logs := release.folder.parent / "joints").exists():
-        logs.mkdir()
-        for number, episode in enumerate(find_episodes([data.robot])):
-            columns = {"state": "observation.state", "action": "action"}
-            arrays = {to: np.concatenate([rows[name] for rows in episode.read([name])]) for to, name in columns.items()}
-            np.savez(logs / f"{number:04}.npz", **arrays)
+        episodes, key = find_episodes([data.robot]), "observation.state"
+        names = {"state": episodes[0].feature_names[key], "action": episodes[0].action_names}
+        with Recorder(logs, names=names) as recorder:
+            for episode in episodes:
+                rows = list(episode.read([key, "action"]))
+                states, actions = (np.concatenate([each[name] for each in rows]) for name in (key, "action"))
+                recorder.reset(states[0])
+                for action, state in zip(actions[1:], states[1:], strict=True):
+                    recorder.step(action, state)
     if not (model := release.folder / "joints").exists():
         release.run("-m", "offmap", "train", logs, "--hz", 30, "--out", model)
     return {f"joints_{name}": value for name, value in release.probe("local_step", model, logs, seconds).items()}
