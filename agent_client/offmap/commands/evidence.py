@@ -1,43 +1,31 @@
 """Downloading halts' evidence. No file that is already there is replaced."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
-from offmap.commands.remote import NotFound, Remote, plain
+from offmap.commands.remote import NotFound, Remote, escaped, plain
 from offmap.errors import InputError
 from offmap.files import write_atomically
-from offmap.protocol.halt import Kind, Outcome
 
 log = logging.getLogger("offmap")
-_JUDGED: tuple[Kind, ...] = ("halt", "would_halt")
 
 
 def halt_path(halt_id: str) -> str:
-    return f"/v1/halts/{_escaped(halt_id)}"
+    return f"/v1/halts/{escaped(halt_id)}"
 
 
 def save_evidence(remote: Remote, halt_id: str, out: Path | None = None) -> Path:
     """`out` is a file or a folder."""
     if out is None or out.is_dir():
-        out = (out or Path()) / f"halt-{_escaped(halt_id)}.npz"
+        out = (out or Path()) / f"halt-{escaped(halt_id)}.npz"
     data = remote.call("GET", f"{halt_path(halt_id)}/evidence").content
     if not (out.exists() or out.is_symlink()):
         write_atomically(out, data, mode=0o600)
     elif not (out.is_file() and out.stat().st_size == len(data) and out.read_bytes() == data):
         raise InputError(f"{out} already exists: delete it, or choose another --out")
     return out
-
-
-def download_evidence(
-    remote: Remote, outcome: Outcome, folder: Path, model: str | None = None, kinds: Sequence[Kind] = _JUDGED
-) -> dict[Path, Any]:
-    """Saves the evidence of the model's own alarms that have this outcome. Gives each file's record."""
-    folder.mkdir(parents=True, exist_ok=True)
-    found = search(remote, active="false", outcome=outcome, model=model, kind=list(kinds))
-    return dict(with_evidence(remote, (each for each in found if each["cause"] in ("novelty", "task")), folder))
 
 
 def with_evidence(remote: Remote, records: Iterable[Any], folder: Path) -> Iterator[tuple[Path, Any]]:
@@ -73,7 +61,3 @@ def served_name(remote: Remote, model: str, stated: str | None) -> str:
     if len(found) != 1 or found[0] not in names:
         raise InputError(plain(f"the service has {', '.join(names)}: say which {model} is, with --served-as"))
     return str(found[0])
-
-
-def _escaped(halt_id: str) -> str:
-    return quote(halt_id, safe="", errors="replace")

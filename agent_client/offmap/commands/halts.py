@@ -4,12 +4,11 @@ import json
 import time
 from pathlib import Path
 from typing import Any, get_args
-from urllib.parse import quote
 
 import click
 
-from offmap.commands.evidence import download_evidence, halt_path, save_evidence
-from offmap.commands.remote import Command, Remote, as_json, clock, login, plain, remote_command, show, signed
+from offmap.commands.evidence import halt_path, save_evidence, search, with_evidence
+from offmap.commands.remote import Command, Remote, as_json, clock, escaped, login, plain, remote_command, show, signed
 from offmap.errors import InputError, OffmapError
 from offmap.protocol.halt import FLEET, HOLDING, Cause, Kind, Outcome
 
@@ -160,7 +159,7 @@ def _unconfirmed(remote: Remote, halt: dict[str, Any]) -> list[str]:
 @remote_command
 def take_over(remote: Remote, agent: str, **signature: str) -> None:
     """Give AGENT to a person. Teleoperation then passes and is recorded, and the policy stays refused."""
-    halt = remote.call("POST", f"/v1/agents/{quote(agent, safe='', errors='replace')}/take-over", json=signature).json()
+    halt = remote.call("POST", f"/v1/agents/{escaped(agent)}/take-over", json=signature).json()
     click.echo(plain(f"{halt['by']} has taken over {agent}; to end that, clear halt {halt['id']}"))
 
 
@@ -246,7 +245,10 @@ def evidence(remote: Remote, halt_id: str, out: Path | None) -> None:
 @remote_command
 def download(remote: Remote, folder: Path, outcome: Outcome, model: str | None) -> None:
     """Download the evidence of all halts with one outcome."""
-    saved = download_evidence(remote, outcome, folder, model)
+    folder.mkdir(parents=True, exist_ok=True)
+    found = search(remote, active="false", outcome=outcome, model=model, kind=["halt", "would_halt"])
+    alarms = (each for each in found if each["cause"] in ("novelty", "task"))
+    saved = dict(with_evidence(remote, alarms, folder))
     click.echo(plain(f"{folder} has the evidence of {len(saved)} halts"))
 
 

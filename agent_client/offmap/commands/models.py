@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import quote
 
 import click
 
-from offmap.commands.remote import Remote, as_json, plain, remote_command, show, signed
+from offmap.commands.remote import Remote, as_json, escaped, plain, remote_command, show, signed
 from offmap.errors import InputError
 
 # The service may have to export the new model's graph first.
@@ -70,7 +69,7 @@ def swap(remote: Remote, name: str, **body: str | bool) -> None:
 
     MODEL is refused if it is for another rate, catches fewer staged faults, or misses a halt that was marked real.
     """
-    swapped = remote.call("PUT", _path(name), _LOAD_SECONDS, json=body).json()
+    swapped = remote.call("PUT", f"/v1/models/{escaped(name)}", _LOAD_SECONDS, json=body).json()
     for loss in swapped["accepted"]:
         click.echo(plain(f"accepted: {loss}"))
     _report(swapped)
@@ -82,11 +81,7 @@ def swap(remote: Remote, name: str, **body: str | bool) -> None:
 @remote_command
 def rollback(remote: Remote, name: str, **body: str) -> None:
     """Undo the latest swap of NAME."""
-    _report(remote.call("POST", f"{_path(name)}/rollback", _LOAD_SECONDS, json=body).json())
-
-
-def _path(name: str) -> str:
-    return f"/v1/models/{quote(name, safe='', errors='replace')}"
+    _report(remote.call("POST", f"/v1/models/{escaped(name)}/rollback", _LOAD_SECONDS, json=body).json())
 
 
 def _report(model: dict[str, Any]) -> None:

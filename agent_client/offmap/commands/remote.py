@@ -9,7 +9,9 @@ import sys
 import textwrap
 import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import quote
 
 import click
 
@@ -26,35 +28,24 @@ class NotFound(InputError):
     """The service has no such thing."""
 
 
+@dataclass(frozen=True)
 class Remote:
-    """A running service. Use it in a `with` block."""
+    """A running service."""
 
-    def __init__(self, url: str, token: str | None) -> None:
-        self._url = service_url(url, "http")
-        self._headers = authorization(token)
-
-    def __enter__(self) -> "Remote":
-        import httpx
-
-        # As agents connect: without the system's proxy, and with the system's authorities, not certifi's.
-        verify = self._url.startswith("https") and ssl.create_default_context()
-        self._client = httpx.Client(transport=httpx.HTTPTransport(verify=verify), headers=self._headers)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._client.close()
+    url: str
+    client: "httpx.Client"
 
     def call(self, method: str, path: str, seconds: float = 15, **arguments: Any) -> "httpx.Response":
         import httpx
 
         try:
-            response = self._client.request(method, self._url + path, timeout=seconds, **arguments)
+            response = self.client.request(method, self.url + path, timeout=seconds, **arguments)
         except httpx.HTTPError as error:
-            raise OffmapError(f"no answer from the service at {self._url}: {str(error) or 'timed out'}") from error
+            raise OffmapError(f"no answer from the service at {self.url}: {str(error) or 'timed out'}") from error
         except (httpx.InvalidURL, UnicodeError) as error:
-            raise InputError(f"this cannot be sent to {self._url}: {error}") from error
+            raise InputError(f"this cannot be sent to {self.url}: {error}") from error
         if not response.headers.get("content-type", "").startswith(("application/json", "application/octet-stream")):
-            raise OffmapError(f"{self._url} answered HTTP {response.status_code}, and not as offmap does")
+            raise OffmapError(f"{self.url} answered HTTP {response.status_code}, and not as offmap does")
         if not response.is_success:
             raise (NotFound if response.status_code == 404 else InputError)(
                 plain(response.json().get("detail", f"HTTP {response.status_code}"))
@@ -69,10 +60,19 @@ def remote_command(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--token", envvar=["OFFMAP_OPERATOR_TOKEN", "OFFMAP_TOKEN"], show_envvar=True, help="Its token.")
     @functools.wraps(command)
     def with_remote(url: str, token: str | None, **arguments: Any) -> None:
-        with Remote(url, token) as remote:
-            command(remote, **arguments)
+        import httpx
+
+        url, headers = service_url(url, "http"), authorization(token)
+        # As agents connect: without the system's proxy, and with the system's authorities, not certifi's.
+        verify = url.startswith("https") and ssl.create_default_context()
+        with httpx.Client(transport=httpx.HTTPTransport(verify=verify), headers=headers) as client:
+            command(Remote(url, client), **arguments)
 
     return with_remote
+
+
+def escaped(name: str) -> str:
+    return quote(name, safe="", errors="replace")
 
 
 def login() -> str:
