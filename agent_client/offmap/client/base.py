@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from time import monotonic
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from offmap.client.shared_latch import SharedLatch, Transport
 from offmap.errors import InputError, NotFinite, OffmapError
 from offmap.protocol import step_data
 from offmap.protocol.finding import Finding
-from offmap.protocol.halt import Cause, check_own_halt
+from offmap.protocol.halt import Cause
 from offmap.protocol.messages import PAUSED, Source, Welcome, step_at
 from offmap.protocol.verdict import Verdict, failing, under, verdict_for
 from offmap.spaces import Spaces, numbers
@@ -164,7 +164,10 @@ class BaseMonitor(ABC):
 
     def _halt_on_request(self, reason: str, cause: Cause, finding: Finding | None) -> None:
         self._check_usable()
-        check_own_halt(cause, reason)
+        if cause not in get_args(Cause):
+            raise InputError(f"a halt's cause must be one of {', '.join(get_args(Cause))}, not {cause!r}")
+        if not (isinstance(reason, str) and reason.strip()):
+            raise InputError("a halt needs a reason")
         self._halt(cause, reason, finding=finding)
 
     def _may_run(self, action: Any) -> bool:

@@ -4,7 +4,7 @@ import secrets
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias
 
 from offmap.errors import InputError
 from offmap.protocol.finding import Finding
@@ -100,13 +100,6 @@ def check_agent(agent: object) -> None:
     check_name(agent, "an agent id")
     if agent == FLEET:
         raise InputError(f'the agent id "{FLEET}" stands for the whole fleet')
-
-
-def check_own_halt(cause: object, reason: object) -> None:
-    if cause not in get_args(Cause):
-        raise InputError(f"a halt's cause must be one of {', '.join(get_args(Cause))}, not {cause!r}")
-    if not (isinstance(reason, str) and reason.strip()):
-        raise InputError("a halt needs a reason")
 
 
 def check_labels(labels: dict[str, str]) -> None:

@@ -20,7 +20,7 @@ from offmap.protocol.verdict import Verdict
 from offmap.robots.alignment import AlignedStep, Aligner, feature_names, open_topics, silence_reason
 from offmap.robots.mapping import TopicMapping
 from offmap.robots.topics import MessageType, Topic
-from offmap.spaces import Array, Spaces
+from offmap.spaces import Array
 
 log = logging.getLogger("offmap")
 
@@ -74,7 +74,7 @@ class Supervisor:
         self._waiting_since: float | None = time.monotonic()
         self._waiting_for = "the service"
         self._aligner: Aligner | None = None
-        self._spaces: Spaces | None = None
+        self._expected: dict[str, tuple[str, ...]] = {}
         self._early: dict[str, tuple[float, Any]] = {}
         self._now = self._commands_from = 0.0
         self._new_episode = self._closing = False
@@ -171,8 +171,8 @@ class Supervisor:
         if unseen := [name for name in (*mapping.topics, self.missing) if name and name not in self.types]:
             self._waiting_for = ", ".join(unseen)
             return
-        self._spaces = spaces
-        topics = open_topics(mapping, self.types, feature_names(spaces))
+        self._expected = feature_names(spaces)
+        topics = open_topics(mapping, self.types, self._expected)
         self._aligner = Aligner(mapping.rate, *topics, list(spaces.observations))
         self.observed = list(topics[0].values())
         for topic, (received, message) in sorted(self._early.items(), key=lambda item: item[1][0]):
@@ -203,10 +203,8 @@ class Supervisor:
             self._new_episode = False
 
     def _in_model_order(self, step: AlignedStep, names: dict[str, tuple[str, ...]]) -> AlignedStep:
-        expected = feature_names(self._spaces) if self._spaces else {}
-
         def ordered(key: str, values: Array) -> Array:
-            given, wanted = names.get(key), expected.get(key)
+            given, wanted = names.get(key), self._expected.get(key)
             if not given or not wanted or given == wanted:
                 return values
             if missing := [name for name in wanted if name not in given]:
