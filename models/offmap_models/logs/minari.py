@@ -13,7 +13,7 @@ import numpy as np
 
 from offmap.errors import InputError
 from offmap.protocol.episode_file import bare_key, is_observation
-from offmap.spaces import Actions, Array
+from offmap.spaces import Actions
 from offmap_models.logs.episode import (
     Column,
     Episode,
@@ -36,7 +36,10 @@ _Place = tuple[Any, ...]
 
 
 def _claims(path: Path) -> bool:
-    return _is_dataset(path.parent if path.name in ("main_data.hdf5", "metadata.json") else path)
+    """Whether this is a dataset's `data` folder, or one of the files that describe it."""
+    folder = path.parent if path.name in ("main_data.hdf5", "metadata.json") else path
+    contents = ("main_data.hdf5", "0/metadata.json")
+    return (folder / "metadata.json").is_file() and any((folder / name).is_file() for name in contents)
 
 
 def _read_all(paths: Sequence[Path], options: ReadOptions) -> Iterator[Episode]:
@@ -46,12 +49,6 @@ def _read_all(paths: Sequence[Path], options: ReadOptions) -> Iterator[Episode]:
 
 
 FORMAT = LogFormat("Minari datasets", "formats", _claims, _read_all)
-
-
-def _is_dataset(folder: Path) -> bool:
-    """Whether this is a dataset's `data` folder."""
-    contents = ("main_data.hdf5", "0/metadata.json")
-    return (folder / "metadata.json").is_file() and any((folder / name).is_file() for name in contents)
 
 
 def _episodes(folder: Path, options: ReadOptions) -> list[Episode]:
@@ -115,16 +112,7 @@ def _blamed(folder: Path) -> Iterator[None]:
     except ImportError as error:
         # Minari hides which module is missing behind an error of its own.
         raise error.__context__ or error from None
-    except (
-        OSError,
-        ValueError,
-        KeyError,
-        TypeError,
-        AssertionError,
-        NotImplementedError,
-        RecursionError,
-        MemoryError,
-    ) as error:
+    except (OSError, ValueError, KeyError, TypeError, AssertionError, RuntimeError, MemoryError) as error:
         raise InputError(f"{folder} cannot be read as a Minari dataset: {error!s:.200}") from error
 
 
@@ -152,7 +140,7 @@ def _load(storage: "MinariStorage", places: dict[str, _Place], index: int, rows:
     with _blamed(storage.data_path):
         episode = next(iter(storage.get_episodes([index])))
         arrays = {"action": episode["actions"], "reward": episode["rewards"], "is_terminal": episode["terminations"]}
-        arrays = {name: _after_placeholder(np.asarray(values)) for name, values in arrays.items()}
+        arrays = {name: np.insert(values, 0, 0, axis=0) for name, values in arrays.items()}
         for name, place in places.items():
             arrays[name] = episode["observations"]
             for key in place:
@@ -160,10 +148,6 @@ def _load(storage: "MinariStorage", places: dict[str, _Place], index: int, rows:
         if short := [name for name, array in arrays.items() if len(array) != rows]:
             raise ValueError(f'in episode {index}, "{short[0]}" has {len(arrays[short[0]])} rows, not {rows}')
     return arrays
-
-
-def _after_placeholder(values: Array) -> Array:
-    return np.concatenate([np.zeros((1, *values.shape[1:]), values.dtype), values])
 
 
 def _read(

@@ -6,10 +6,8 @@ A bag is read once, and its steps are kept on disk. It is one episode, or severa
 import hashlib
 import logging
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -23,14 +21,14 @@ from offmap.robots.alignment import AlignedStep, Aligner, feature_names, open_to
 from offmap.robots.mapping import TopicMapping, read_mapping
 from offmap.robots.messages import PICTURE_TYPES
 from offmap.robots.topics import JointTopic
-from offmap.spaces import Array, Key
-from offmap_models.logs.episode import Column, Episode, Rows, blamed, piece_rows
+from offmap.spaces import Key
+from offmap_models.logs.episode import Column, Episode, Rows, blamed
 from offmap_models.logs.formats import LogFormat
 from offmap_models.logs.labels import day_at
 from offmap_models.logs.options import ReadOptions
 from offmap_models.logs.robots.bag_file import Bag, is_bag, open_bag
-from offmap_models.logs.robots.bag_frames import FrameStore, FrameTopic
-from offmap_models.logs.robots.roles import declared_actions
+from offmap_models.logs.robots.bag_frames import Frame, FrameStore, FrameTopic
+from offmap_models.logs.robots.roles import declared_actions, rows_at_once
 from offmap_models.logs.temp_arrays import TempArrays, Ticket
 
 logger = logging.getLogger(__name__)
@@ -56,16 +54,48 @@ def read(paths: Sequence[Path], options: ReadOptions) -> Iterator[Episode]:
             yield from episodes
 
 
-@dataclass
 class _Stretch:
     """An episode's steps: blocks of numbers on disk, and for each camera a frame a row."""
 
-    start: float
-    rows: int = 0
-    blocks: list[dict[str, Ticket]] = field(default_factory=list)
-    frames: dict[str, list[Any]] = field(default_factory=dict)
-    waiting: list[Rows] = field(default_factory=list)
-    silence: Finding | None = None
+    def __init__(self, start: float, disk: TempArrays, cameras: dict[str, FrameTopic]) -> None:
+        self.start, self.rows, self._disk, self._cameras = start, 0, disk, cameras
+        self.silence: Finding | None = None
+        self._frames: dict[str, list[Frame]] = {key: [] for key in cameras}
+        self._blocks: list[dict[str, Ticket]] = []
+        self._waiting: list[Rows] = []
+
+    def add(self, row: dict[str, Any]) -> None:
+        for key, frames in self._frames.items():
+            frames.append(row.pop(key))
+        self._waiting.append(row)
+        self.rows += 1
+        if len(self._waiting) == _BLOCK_ROWS:
+            self.flush()
+
+    def flush(self) -> None:
+        if rows := self._waiting:
+            self._blocks.append({name: self._disk.put(np.array([row[name] for row in rows])) for name in rows[0]})
+            self._waiting = []
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        numbers = {name: Column(ticket.shape[1:], ticket.dtype) for name, ticket in self._blocks[0].items()}
+        return numbers | {key: camera.column for key, camera in self._cameras.items()}
+
+    def read(self, names: Sequence[str]) -> Iterator[Rows]:
+        columns, cameras = self.columns, [name for name in names if name in self._cameras]
+        size = rows_at_once(columns[name] for name in names)
+        with ExitStack() as stack:
+            streams = {k: stack.enter_context(closing(self._cameras[k].pixels(self._frames[k]))) for k in cameras}
+            for block in self._blocks:
+                arrays = {name: self._disk.get(block[name]) for name in names if name not in cameras}
+                rows = block[CLOCK].shape[0]
+                for low in range(0, rows, size):
+                    piece = {name: array[low : low + size] for name, array in arrays.items()}
+                    for name, stream in streams.items():
+                        frames = list(islice(stream, min(size, rows - low)))
+                        piece[name] = frames[0][None] if len(frames) == 1 else np.stack(frames)
+                    yield piece
 
 
 class _BagReader:
@@ -133,33 +163,20 @@ class _BagReader:
                     self._stretches[-1].silence = event
                 continue
             if event.action is None:
-                self._stretches.append(_Stretch(event.time, frames={key: [] for key in self._cameras}))
-            stretch = self._stretches[-1]
-            for key, frames in stretch.frames.items():
-                frames.append(event.observation.pop(key))
+                self._stretches.append(_Stretch(event.time, self._disk, self._cameras))
             action = np.zeros(len(self.aligner.names["action"])) if event.action is None else event.action
-            stretch.waiting.append(event.observation | {"action": action, CLOCK: np.array(event.time)})
-            stretch.rows += 1
-            if len(stretch.waiting) == _BLOCK_ROWS:
-                self._flush(stretch)
-
-    def _flush(self, stretch: _Stretch) -> None:
-        if rows := stretch.waiting:
-            stretch.blocks.append({name: self._disk.put(np.array([row[name] for row in rows])) for name in rows[0]})
-            stretch.waiting = []
+            self._stretches[-1].add(event.observation | {"action": action, CLOCK: np.array(event.time)})
 
     def _episode(self, stretch: _Stretch, alone: bool) -> Episode:
-        self._flush(stretch)
-        bag, names = self._bag, self.aligner.names
-        columns = {name: Column(ticket.shape[1:], ticket.dtype) for name, ticket in stretch.blocks[0].items()}
-        columns |= {key: camera.column for key, camera in self._cameras.items()}
+        stretch.flush()
+        bag, names, columns = self._bag, self.aligner.names, stretch.columns
         offset = stretch.start - bag.start / 1e9
         return Episode(
             name=str(bag.path) if alone else f"{bag.path}[from {offset:.1f} s]",
             identity=hashlib.sha256(repr([bag.start, bag.stop, bag.counts, round(offset)]).encode()).hexdigest()[:16],
             rows=stretch.rows,
             columns=columns,
-            read=partial(_read, stretch, columns, self._disk, self._cameras),
+            read=stretch.read,
             actions=declared_actions(columns["action"]),
             feature_names={key: features for key, features in names.items() if key != "action"},
             action_names=names["action"],
@@ -177,30 +194,6 @@ class _BagReader:
             silence=stretch.silence,
             day=day_at(stretch.start),
         )
-
-
-def _read(
-    stretch: _Stretch,
-    columns: dict[str, Column],
-    disk: TempArrays,
-    cameras: dict[str, FrameTopic],
-    names: Sequence[str],
-) -> Iterator[Rows]:
-    size = piece_rows(sum(math.prod(columns[name].shape) * columns[name].dtype.itemsize for name in names))
-    with ExitStack() as stack:
-        streams: dict[str, Generator[Array, None, None]] = {
-            name: stack.enter_context(closing(cameras[name].pixels(stretch.frames[name])))
-            for name in names
-            if name in cameras
-        }
-        for block in stretch.blocks:
-            arrays = {name: disk.get(block[name]) for name in names if name not in streams}
-            rows = block[CLOCK].shape[0]
-            for low in range(0, rows, size):
-                pictures = {name: list(islice(stream, min(size, rows - low))) for name, stream in streams.items()}
-                yield {name: array[low : low + size] for name, array in arrays.items()} | {
-                    name: frames[0][None] if len(frames) == 1 else np.stack(frames) for name, frames in pictures.items()
-                }
 
 
 FORMAT = LogFormat(name="ROS bags", extra="robots", claims=is_bag, read=read, needs_mapping=True)

@@ -18,11 +18,11 @@ import numpy as np
 
 from offmap.errors import InputError
 from offmap.robots.pictures import decode_picture
-from offmap.spaces import Array, Key, is_image, shape_text
-from offmap_models.logs.episode import Column, Episode, Rows, blamed, piece_rows
+from offmap.spaces import Array, shape_text
+from offmap_models.logs.episode import Column, Episode, Rows, blamed
 from offmap_models.logs.formats import LogFormat
 from offmap_models.logs.options import ReadOptions
-from offmap_models.logs.robots.roles import Roles, choose_roles, declared_actions, is_large
+from offmap_models.logs.robots.roles import Roles, is_large, rows_at_once
 
 _OBSERVATIONS = ("obs", "observations")
 _END_FLAG = re.compile(r"dones?|terminals?|timeouts?|terminated|truncated|is_last")
@@ -118,30 +118,16 @@ def _episode(path: Path, group: Any, rate: float | None, options: ReadOptions) -
         }
         if group.name == "/" and (flag := next((key for key in columns if _divides(key, arrays[key])), None)):
             raise InputError(f'its "{flag}" shows several episodes, but a file in ALOHA\'s layout holds one')
-        roles = choose_roles(columns, observed, options)
+        roles = Roles(columns, observed, options)
         rows = len(arrays[(roles.action_parts or roles.observations)[0]])
         if uneven := [key for key in roles.sources([*roles.observations, "action"]) if len(arrays[key]) != rows]:
             raise InputError(f'"{uneven[0]}" has {len(arrays[uneven[0]])} rows, but the action has {rows}')
     identity = hashlib.sha256()
     for key in sorted(columns.keys() - encoded):
         identity.update(arrays[key][: 1 if is_large(columns[key]) else 1000].tobytes())
-    action = roles.action_column(columns)
-    episode = Episode(
-        name=name,
-        identity=identity.hexdigest()[:16],
-        rows=rows,
-        columns={key: columns[key] for key in roles.observations} | {"action": action},
-        read=partial(_read, path, {key: arrays[key].name for key in columns}, columns, encoded, roles, rows),
-        actions=declared_actions(action),
-        rate=rate,
-        declared={
-            key: Key("vector", (math.prod(columns[key].shape),))
-            for key in roles.observations
-            if not is_image(*columns[key])
-        },
-        left_out=dict.fromkeys(arrays.keys() - columns.keys(), "not numbers or colour pictures") | roles.left_out,
-    )
-    return roles.timed(episode)
+    read = partial(_read, path, {key: arrays[key].name for key in columns}, encoded, roles, rows)
+    left_out = dict.fromkeys(arrays.keys() - columns.keys(), "not numbers or colour pictures")
+    return roles.completed(Episode(name, identity.hexdigest()[:16], rows, {}, read, rate=rate, left_out=left_out))
 
 
 def _divides(key: str, array: Any) -> bool:
@@ -158,23 +144,17 @@ def _is_encoded(array: Any) -> bool:
 
 
 def _read(
-    path: Path,
-    places: dict[str, str],
-    columns: dict[str, Column],
-    encoded: set[str],
-    roles: Roles,
-    rows: int,
-    names: Sequence[str],
+    path: Path, places: dict[str, str], encoded: set[str], roles: Roles, rows: int, names: Sequence[str]
 ) -> Iterator[Rows]:
     sources = roles.sources(names)
-    size = piece_rows(sum(math.prod(columns[key].shape) * columns[key].dtype.itemsize for key in sources))
+    size = rows_at_once(roles.columns[key] for key in sources)
     with _opened(path) as file:
         arrays = {key: file[places[key]] for key in sources}
         for low in range(0, rows, size):
             piece = {key: array[low : low + size] for key, array in arrays.items()}
             for key in encoded & piece.keys():
                 with blamed(f'{path}: "{key}"'):
-                    piece[key] = np.stack([_decoded(row, columns[key].shape) for row in piece[key]])
+                    piece[key] = np.stack([_decoded(row, roles.columns[key].shape) for row in piece[key]])
             yield roles.joined(piece, names)
 
 

@@ -21,15 +21,15 @@ import numpy as np
 from offmap.errors import InputError
 from offmap.protocol.episode_file import CLOCK
 from offmap.robots.pictures import decode_picture
-from offmap.spaces import Array, Key, is_image, shape_text
-from offmap_models.logs.episode import Column, Episode, Rows, Unanswered, blamed, piece_rows
+from offmap.spaces import Array, Key, shape_text
+from offmap_models.logs.episode import Column, Episode, Rows, Unanswered, blamed
 from offmap_models.logs.formats import LogFormat
 from offmap_models.logs.labels import day_at, is_outcome, outcome
 from offmap_models.logs.names import Names
 from offmap_models.logs.options import ReadOptions
 from offmap_models.logs.robots import parquet, video
 from offmap_models.logs.robots.lerobot_meta import INFO, Meta
-from offmap_models.logs.robots.roles import choose_roles, declared_actions, is_large
+from offmap_models.logs.robots.roles import Roles, is_large, rows_at_once
 from offmap_models.logs.temp_arrays import TempArrays
 
 logger = logging.getLogger(__name__)
@@ -37,10 +37,6 @@ _NUMBERING = {"episode_index", "index", "task_index"}
 _FRAME_TIMES = "offmap_frame_times"
 _LARGE_ROWS_AT_ONCE = 4
 _EPISODE_FILE = re.compile(r"episode_(\d{1,9})")
-
-
-def claims(path: Path) -> bool:
-    return _root_of(path) is not None
 
 
 def _root_of(path: Path) -> Path | None:
@@ -57,7 +53,7 @@ def read(paths: Sequence[Path], options: ReadOptions) -> Iterator[Episode]:
         named[_root_of(path) or path].append(path)
     for root, files in named.items():
         with options.reading(root):
-            yield from _read_dataset(Meta.read(root), [] if root in files else files, options)
+            yield from _read_dataset(Meta(root), [] if root in files else files, options)
 
 
 def _read_dataset(meta: Meta, named: list[Path], options: ReadOptions) -> list[Episode]:
@@ -76,10 +72,8 @@ def _read_dataset(meta: Meta, named: list[Path], options: ReadOptions) -> list[E
             episodes += [replace(each, failed=True, onset=each.onset or 0) for each in found] if marked else found
     if struck:
         logger.warning("%s: left out %d episodes that it does not list: %.100s", meta.root, len(struck), struck)
-    if not named and len(episodes) < (meta.info.total_episodes or 0):
-        logger.warning(
-            "%s holds %d of the %d episodes that it lists", meta.root, len(episodes), meta.info.total_episodes
-        )
+    if not named and len(episodes) < (total := meta.info.total_episodes or 0):
+        logger.warning("%s holds %d of the %d episodes that it lists", meta.root, len(episodes), total)
     return episodes
 
 
@@ -110,7 +104,7 @@ class _Dataset:
             self._describe(name, file, first, cameras=whole or name in wanted)
         marked = [name for name in self._columns if name.startswith("observation") and name not in self._cameras]
         with blamed(meta.root):
-            self._roles = choose_roles(self._columns, marked and [*marked, *self._cameras, "state"], options)
+            self._roles = Roles(self._columns, marked and [*marked, *self._cameras, "state"], options)
         self._small = [
             name for name in self._columns if name not in self._cameras and not is_large(self._columns[name])
         ]
@@ -166,7 +160,7 @@ class _Dataset:
             flags = {name: rows for name, rows in arrays.items() if is_outcome(name) and name not in ignored}
             labels = outcome({name: rows for name, rows in flags.items() if rows.size == stop - start})
             task = self._meta.task(arrays["task_index"].flat[0]) if "task_index" in arrays else None
-            episode = self._roles.timed(self._episode(span, _identity(arrays), rate))
+            episode = self._episode(span, _identity(arrays), rate)
             yield replace(episode, task=task, day=day_at(clock[0]), **labels)
 
     def _checked(self, name: str, rows: Array) -> Array:
@@ -176,30 +170,20 @@ class _Dataset:
         return rows.reshape(len(rows), *shape)
 
     def _episode(self, span: _Span, identity: str, rate: float) -> Episode:
-        roles = self._roles
-        columns = {name: self._columns[name] for name in roles.observations}
-        names = {name: found for name in columns if name not in self._cameras and (found := self._names(name))}
-        declared = {
-            name: Key("image", column.shape)
-            if name in self._cameras
-            else Key("vector", (math.prod(column.shape),), names=names.get(name))
-            for name, column in columns.items()
-            if name in self._cameras or not is_image(*column)
-        }
-        action = roles.action_column(self._columns)
-        return Episode(
+        keys = self._roles.observations
+        episode = Episode(
             name=f"{self._meta.root}[{span.number}]",
             identity=identity,
             rows=span.stop - span.start,
-            columns=columns | {"action": action, CLOCK: Column((), np.dtype(float))},
+            columns={CLOCK: Column((), np.dtype(float))},
             read=partial(self._read, span),
-            actions=declared_actions(action),
-            feature_names=names,
+            feature_names={key: names for key in keys if key not in self._cameras and (names := self._names(key))},
             action_names=self._action_names(),
             rate=rate,
-            declared=declared,
-            left_out=self._left_out | roles.left_out,
+            declared={key: Key("image", self._columns[key].shape) for key in keys if key in self._cameras},
+            left_out=self._left_out,
         )
+        return self._roles.completed(episode)
 
     def _names(self, name: str) -> tuple[str, ...] | None:
         return self._meta.feature(name).names_for(math.prod(self._columns[name].shape))
@@ -213,8 +197,7 @@ class _Dataset:
 
     def _read(self, span: _Span, names: Sequence[str]) -> Iterator[Rows]:
         sources = self._roles.sources(names)
-        columns = [self._columns[name] for name in sources if name != CLOCK]
-        size = piece_rows(sum(math.prod(shape) * dtype.itemsize for shape, dtype in columns))
+        size = rows_at_once(self._columns[name] for name in sources if name != CLOCK)
         with ExitStack() as stack:
             streams = [stack.enter_context(closing(self._pieces(span, name, size))) for name in sources]
             for pieces in zip(*streams, strict=True):
@@ -310,4 +293,4 @@ def _identity(arrays: Rows) -> str:
     return digest.hexdigest()[:16]
 
 
-FORMAT = LogFormat(name="LeRobot datasets", extra="robots", claims=claims, read=read)
+FORMAT = LogFormat(name="LeRobot datasets", extra="robots", claims=lambda path: bool(_root_of(path)), read=read)

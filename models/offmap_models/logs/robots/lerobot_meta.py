@@ -5,7 +5,6 @@ import logging
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
@@ -74,44 +73,30 @@ class _Info(msgspec.Struct):
     video_path: str | None = None
 
 
-@dataclass(frozen=True)
 class Meta:
-    root: Path
-    version: str
-    info: _Info
-
-    @classmethod
-    def read(cls, root: Path) -> "Meta":
+    def __init__(self, root: Path) -> None:
         try:
             # Python's writer, and so LeRobot's, may leave NaN in the file, which only Python's reader takes.
             info = msgspec.convert(json.loads((root / INFO).read_bytes()), _Info, strict=False)
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise InputError(f"{root / INFO} is not a LeRobot dataset's description: {error}") from error
-        version = info.codebase_version.removeprefix("v").partition(".")[0]
-        if version not in _VIDEO_PATHS:
+        self.root, self.info, self.version = root, info, info.codebase_version.removeprefix("v").partition(".")[0]
+        if self.version not in _VIDEO_PATHS:
             raise InputError(f"{root} is a LeRobot {info.codebase_version} dataset, but offmap reads v2 and v3")
-        return cls(root, version, info)
 
     def feature(self, name: str) -> Feature:
         return self.info.features.get(name, Feature())
 
     def video(self, key: str, episode: int) -> tuple[Path, float, float]:
         """The file that holds this camera's frames of an episode, and the seconds at which they start and end."""
-        chunk = episode // self.info.chunks_size
-        place: dict[str, Any] = {
-            "chunk_index": chunk,
-            "episode_chunk": chunk,
-            "episode_index": episode,
-            "from_timestamp": 0.0,
-        }
+        chunk, listed = episode // self.info.chunks_size, self._listing.get(episode, {})
+        place: dict[str, Any] = {"chunk_index": chunk, "episode_chunk": chunk, "episode_index": episode}
         if self.version == "3":
-            listed = {part: self._listing.get(episode, {}).get(f"videos/{key}/{part}") for part in _VIDEO_PLACE}
-            if not all(isinstance(value, int | float) and 0 <= value < 1e9 for value in listed.values()):
+            place |= {part: listed.get(f"videos/{key}/{part}") for part in _VIDEO_PLACE}
+            if not all(isinstance(place[part], int | float) and 0 <= place[part] < 1e9 for part in _VIDEO_PLACE):
                 raise InputError(f'{self.root}/meta/episodes does not say where "{key}" of episode {episode} is')
-            place |= listed
-        end = self._listing.get(episode, {}).get(f"videos/{key}/to_timestamp")
-        end = end if isinstance(end, int | float) else math.inf
-        return self.inside(self._filled(place, key)), place["from_timestamp"], end
+        start, end = place.get("from_timestamp", 0.0), listed.get(f"videos/{key}/to_timestamp")
+        return self.inside(self._filled(place, key)), start, end if isinstance(end, int | float) else math.inf
 
     def data_files(self) -> list[Path]:
         """Without copies and other strays, if any file is named as LeRobot names them."""

@@ -1,6 +1,6 @@
 """Columns of a Parquet file as arrays, a few rows at a time."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
@@ -114,16 +114,3 @@ def to_array(column: Any, name: str) -> Array:
     filled = np.full((len(column), *given.shape[1:]), np.nan)
     filled[column.is_valid().to_numpy(zero_copy_only=False)] = given
     return filled
-
-
-def leaves(columns: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """Nested objects are spread out, with their keys joined by dots."""
-    import pyarrow as pa
-
-    for name, column in columns:
-        if pa.types.is_struct(column.type) and not holds_pictures(column.type):
-            yield from leaves(zip((f"{name}.{field.name}" for field in column.type), column.flatten(), strict=True))
-        elif inner := getattr(column.type, "storage_type", None):
-            yield name, pa.chunked_array([chunk.storage for chunk in column.chunks], inner)
-        else:
-            yield name, column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column

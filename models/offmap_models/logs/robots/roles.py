@@ -2,15 +2,15 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from offmap.errors import InputError
 from offmap.protocol.episode_file import is_observation
-from offmap.spaces import Actions, is_image
-from offmap_models.logs.episode import Column, Episode, Rows
+from offmap.spaces import Actions, Key, is_image
+from offmap_models.logs.episode import Column, Episode, Rows, piece_rows
 from offmap_models.logs.names import Names
 from offmap_models.logs.options import ReadOptions
 
@@ -25,18 +25,47 @@ _LABEL = re.compile(
 )
 
 
-@dataclass(frozen=True)
 class Roles:
     """`left_out` says why, for each of the other arrays. `options` include the flags that a model has stored."""
 
-    observations: list[str]
-    action_parts: list[str]
-    left_out: dict[str, str]
-    options: ReadOptions
+    def __init__(self, columns: Mapping[str, Column], marked: Collection[str], options: ReadOptions) -> None:
+        """Flags come first, then convention. If the dataset has `marked` arrays as observations, no others are."""
+        self.columns, names = columns, Names(columns)
+        self.options = options = options.completed("datasets", names.has)
+        actions = [] if options.no_action else names.chosen(options.action_columns) or _conventional_actions(columns)
+        if not actions and not options.no_action:
+            raise InputError(f"it has no action ({names}): use --action-columns, or --action-columns none")
+        self.action_parts, others = actions, [name for name in columns if name not in actions]
+        reasons = {name: why for name in others if (why := _why_left_out(name, columns[name], marked))}
+        if flagged := names.chosen(options.observation_columns):
+            reasons = {key: reasons.get(key, "not in --observation-columns") for key in others if key not in flagged}
+        elif options.spaces:
+            reasons = {name: why for name, why in reasons.items() if name not in options.spaces.observations}
+        self.left_out = reasons | dict.fromkeys(names.any_of(options.ignore_columns), "in --ignore-columns")
+        self.observations = [name for name in others if name not in self.left_out and is_observation(name)]
+        if not self.observations:
+            raise InputError(f"it has no observation ({names}): use --observation-columns")
 
-    def timed(self, episode: Episode) -> Episode:
-        """These datasets' rows hold the action chosen next, unless a flag says otherwise."""
-        episode = replace(episode, timing_stated=True, layout=self.options.layout("datasets"))
+    def completed(self, episode: Episode) -> Episode:
+        """With its observations and its action, which is the one chosen next unless a flag says otherwise."""
+        observed = {name: self.columns[name] for name in self.observations}
+        parts = [self.columns[part] for part in self.action_parts]
+        width = sum(math.prod(part.shape) for part in parts)
+        action = Column((width,), np.result_type(bool, *(part.dtype for part in parts)))
+        vectors = {
+            name: Key("vector", (math.prod(column.shape),), names=episode.feature_names.get(name))
+            for name, column in observed.items()
+            if not is_image(*column)
+        }
+        episode = replace(
+            episode,
+            columns=observed | {"action": action} | episode.columns,
+            actions=declared_actions(action),
+            declared=vectors | episode.declared,
+            left_out=episode.left_out | self.left_out,
+            timing_stated=True,
+            layout=self.options.layout("datasets"),
+        )
         return episode if self.options.action_timing == "previous" else episode.delayed()
 
     def sources(self, names: Sequence[str]) -> list[str]:
@@ -51,31 +80,9 @@ class Roles:
             rows["action"] = np.hstack([arrays[part].reshape(len(arrays[part]), -1) for part in self.action_parts])
         return rows
 
-    def action_column(self, columns: Mapping[str, Column]) -> Column:
-        parts = [columns[part] for part in self.action_parts]
-        return Column(
-            (sum(math.prod(part.shape) for part in parts),), np.result_type(bool, *(part.dtype for part in parts))
-        )
 
-
-def choose_roles(columns: Mapping[str, Column], marked: Collection[str], options: ReadOptions) -> Roles:
-    """Flags come first, then convention. If the dataset has `marked` arrays as observations, no others are."""
-    names = Names(columns)
-    options = options.completed("datasets", names.has)
-    actions = [] if options.no_action else names.chosen(options.action_columns) or _conventional_actions(columns)
-    if not actions and not options.no_action:
-        raise InputError(f"it has no action ({names}): use --action-columns, or --action-columns none")
-    others = [name for name in columns if name not in actions]
-    left_out = {name: why for name in others if (why := _why_left_out(name, columns[name], marked))}
-    if flagged := names.chosen(options.observation_columns):
-        left_out = {name: left_out.get(name, "not in --observation-columns") for name in others if name not in flagged}
-    elif options.spaces:
-        left_out = {name: why for name, why in left_out.items() if name not in options.spaces.observations}
-    left_out |= dict.fromkeys(names.any_of(options.ignore_columns), "in --ignore-columns")
-    observations = [name for name in others if name not in left_out and is_observation(name)]
-    if not observations:
-        raise InputError(f"it has no observation ({names}): use --observation-columns")
-    return Roles(observations, actions, left_out, options)
+def rows_at_once(columns: Iterable[Column]) -> int:
+    return piece_rows(sum(math.prod(shape) * dtype.itemsize for shape, dtype in columns))
 
 
 def declared_actions(column: Column) -> Actions | None:

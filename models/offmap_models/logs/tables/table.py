@@ -3,7 +3,7 @@
 import math
 import mmap
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from offmap.errors import InputError
 from offmap.spaces import Array
 from offmap_models.logs.episode import piece_rows, require_small_rows
 from offmap_models.logs.names import plain
-from offmap_models.logs.robots.parquet import holds_pictures, leaves
+from offmap_models.logs.robots.parquet import holds_pictures
 from offmap_models.logs.tables import cells
 from offmap_models.logs.tables.csv_files import Layout, csv_query, layout_of
 from offmap_models.logs.tables.files import json_query, require_few_columns, spooled
@@ -55,7 +55,7 @@ class Table:
             columns = list(zip(layout.names, table.columns, strict=False))
         else:
             table, self._memory = spooled(connection, path if kind == "Parquet" else json_query(connection, path))
-            columns = list(leaves(zip(table.column_names, table.columns, strict=True)))
+            columns = list(_leaves(zip(table.column_names, table.columns, strict=True)))
             layout = Layout([], np.flatnonzero(np.any([np.asarray(c.is_valid()) for _, c in columns], 0)), {}, False)
         require_few_columns(len(columns))
         self._rows, self.units, self._comma = layout[1:]
@@ -156,3 +156,14 @@ class Table:
         elif self._comma and "." in text:
             hint = ": this table writes decimal commas, so leave out points and thousands separators"
         return f'in {self.row_name(row)}, "{name}" holds {text[:40]!r}, which is no number{hint}'
+
+
+def _leaves(columns: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """Nested objects are spread out, with their keys joined by dots."""
+    for name, column in columns:
+        if pa.types.is_struct(column.type) and not holds_pictures(column.type):
+            yield from _leaves(zip((f"{name}.{field.name}" for field in column.type), column.flatten(), strict=True))
+        elif inner := getattr(column.type, "storage_type", None):
+            yield name, pa.chunked_array([chunk.storage for chunk in column.chunks], inner)
+        else:
+            yield name, column.cast(column.type.value_type) if pa.types.is_dictionary(column.type) else column
