@@ -1,7 +1,7 @@
 """Collecting the parts of a converted model, and assembling them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,27 +9,17 @@ from torch import Tensor
 
 from offmap.errors import InputError
 from offmap.spaces import Spaces
-from offmap_models.importers.stages import Stages, Style, fork, hidden, linear, mlp, operation
+from offmap_models.importers.stages import Style, fork, hidden, linear, mlp, operation
 from offmap_models.importers.weights import Unit, Unsupported
 from offmap_models.worlds.dreamer import Dreamer, DreamerConfig
 
 
-@dataclass
 class Conversion:
     """`config` holds the plain fields of a `DreamerConfig`; `stacks` and `tensors` go by the `Dreamer`'s own names."""
 
-    framework: str
-    deter: int
-    stoch: int
-    config: dict[str, Any] = field(default_factory=dict)
-    stacks: dict[str, Stages] = field(default_factory=dict)
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-
-    @classmethod
-    def begin(
-        cls, framework: str, prior: Sequence[Unit], style: Style, groups: int | None, classes: int, unimix: float
-    ) -> "Conversion":
+    def __init__(
+        self, framework: str, prior: Sequence[Unit], style: Style, groups: int | None, classes: int, unimix: float
+    ) -> None:
         """The prior's network shows the sizes of h and z."""
         deter, stoch = prior[0].inputs, prior[-1].outputs
         if classes < 2:
@@ -37,8 +27,11 @@ class Conversion:
         if stoch != (groups or stoch // classes) * classes:
             split = f"{groups or 'a whole number of'} groups of {classes} classes"
             raise InputError(f"the checkpoint's latent has {stoch} values, which are not {split}: check the settings")
-        config = {"deter": deter, "groups": stoch // classes, "classes": classes, "unimix": unimix}
-        return cls(framework, deter, stoch, config, {"prior_net": mlp(prior, style)})
+        self.framework, self.deter, self.stoch = framework, deter, stoch
+        self.config: dict[str, Any] = {"deter": deter, "groups": stoch // classes, "classes": classes, "unimix": unimix}
+        self.stacks = {"prior_net": mlp(prior, style)}
+        self.tensors: dict[str, Tensor] = {}
+        self.warnings: list[str] = []
 
     def train_like(self, dynamics: float, representation: float, free_nats: float) -> None:
         """Sets the weights of the two KL terms, relative to a reconstruction loss of half the squared error."""
@@ -79,6 +72,14 @@ class Conversion:
         self.stacks["post_net"] = style.after(first) + mlp(others, style) if others else []
         if not sees_h:
             self.warnings.append("this model's posterior ignores h, so kl_bound is degenerate: use the calibrated rule")
+
+    def vector_decoder(self, trunk: Sequence[Unit], heads: Sequence[Unit], style: Style) -> None:
+        """The heads become one layer. Every framework's decoders take [stoch, deter], and ours [deter, stoch]."""
+        if heads:
+            biases = [torch.zeros(head.outputs) if head.bias is None else head.bias for head in heads]
+            joined = replace(heads[0], weight=torch.cat([head.weight for head in heads]), bias=torch.cat(biases))
+            first, *others = [*trunk, joined]
+            self.stacks["coders.vector_decoder"] = mlp([first.rolled(self.deter), *others], style)
 
     def assemble(self, spaces: Spaces) -> Dreamer:
         layers = {path.rpartition(".")[2]: [stage.layer for stage in stages] for path, stages in self.stacks.items()}

@@ -27,7 +27,7 @@ def convert(checkpoint: dict[Any, Any], settings: Settings, flags: Flags) -> tup
             raise Unsupported(f"agent.{part}.typ is {kind!r}, not {known}")
     weights = Weights(dict(_as_torch(str(name), tensor) for name, tensor in checkpoint["params"].items()))
     style = _style(settings, _DYNAMICS)
-    conversion = Conversion.begin(
+    conversion = Conversion(
         "danijar/dreamerv3",
         weights.some(r"dyn/prior\d+(norm)?", "dyn/priorlogit"),
         style,
@@ -41,7 +41,8 @@ def convert(checkpoint: dict[Any, Any], settings: Settings, flags: Flags) -> tup
     action_width = conversion.block_core(deter, stoch, action, weights.some("dyn/dynhid.*", "dyn/dyngru"), style)
     sees_h = not settings.need(f"{_DYNAMICS}.absolute", bool)
     conversion.posterior(weights.some(r"dyn/obs\d+(norm)?", "dyn/obslogit"), style, sees_h=sees_h)
-    environment = _environment(settings, flags)
+    suite, _, name = (task := settings.get("task", str, "")).partition("_")
+    environment = Environment(flags, settings, {"gym": name, "dmc": task}.get(suite), aliases=[task])
     vectors = _vectors(weights, settings, conversion)
     keys = _images(weights, environment, conversion, vectors) | vectors
     conversion.config["decoded"] = list(keys)
@@ -64,12 +65,6 @@ def _style(settings: Settings, part: str) -> Style:
     return Style(jax_activation(settings.need(f"{part}.act", str)), kind, 10.0 ** -int(match[2] or 4))
 
 
-def _environment(settings: Settings, flags: Flags) -> Environment:
-    task = settings.get("task", str, "")
-    suite, _, name = task.partition("_")
-    return Environment(flags, settings, {"gym": name, "dmc": task}.get(suite), aliases=[task])
-
-
 def _action_evidence(weights: Weights, width: int) -> ActionEvidence:
     classes = [weights.one(re.escape(name)).outputs for name in sorted(m[0] for m in weights.modules("pol/.*/logits"))]
     continuous = bool(weights.modules("pol/.*/mean"))
@@ -84,11 +79,8 @@ def _vectors(weights: Weights, settings: Settings, conversion: Conversion) -> di
         heads.append(head := weights.one(re.escape(match[0])))
         discrete = match[2] == "logits"
         keys[match[1]] = Key("discrete", (), classes=head.outputs) if discrete else Key("vector", (head.outputs,))
-    trunk = weights.units("dec/mlp/.*")
     conversion.stacks["coders.vector_encoder"] = stages.hidden(weights.units("enc/mlp.*"), _style(settings, _ENCODER))
-    conversion.stacks["coders.vector_decoder"] = stages.vector_decoder(
-        trunk, heads, _style(settings, _DECODER), conversion.deter
-    )
+    conversion.vector_decoder(weights.units("dec/mlp/.*"), heads, _style(settings, _DECODER))
     conversion.config["symlog_inputs"] = settings.need(f"{_ENCODER}.symlog", bool)
     conversion.config["symlog_outputs"] = settings.get(f"{_DECODER}.symlog", bool, True)
     return keys

@@ -33,7 +33,7 @@ def convert(checkpoint: dict[Any, Any], settings: Settings, flags: Flags) -> tup
     prior = weights.some(f"{_DYNAMICS}._img_out_layers.*", f"{_DYNAMICS}._imgs_stat_layer")
     _require_settings(weights, settings)
     style = _style(settings, "act")
-    conversion = Conversion.begin(
+    conversion = Conversion(
         "NM512/dreamerv3-torch",
         prior,
         style,
@@ -51,7 +51,9 @@ def convert(checkpoint: dict[Any, Any], settings: Settings, flags: Flags) -> tup
     conversion.config["decoded"] = []
     keys = _image(weights, settings, conversion) | _vectors(weights, environment, conversion)
     weights.refuse_unread(f"{_DYNAMICS}|{_ENCODER}|{_DECODER}")
-    return conversion, Spaces(keys, environment.actions(_action_evidence(weights, action_width)))
+    # A learned deviation shows that the actions are continuous. Its absence shows nothing.
+    evidence = ActionEvidence(action_width, "continuous" if weights.modules("_task_behavior.actor.std_layer") else None)
+    return conversion, Spaces(keys, environment.actions(evidence))
 
 
 def _require_settings(weights: Weights, settings: Settings) -> None:
@@ -69,13 +71,6 @@ def _require_settings(weights: Weights, settings: Settings) -> None:
 def _style(settings: Settings, name: str) -> Style:
     activation = settings.get(name, str) or settings.need("act", str)
     return Style(torch_activation(activation), "layer", settings.get("norm_eps", float, 1e-3))
-
-
-def _action_evidence(weights: Weights, width: int) -> ActionEvidence:
-    """A learned deviation shows that the actions are continuous. Its absence shows nothing."""
-    if weights.modules("_task_behavior.actor.std_layer"):
-        return ActionEvidence(width, "continuous")
-    return ActionEvidence(width)
 
 
 def _image(weights: Weights, settings: Settings, conversion: Conversion) -> dict[str, Key]:
@@ -123,8 +118,8 @@ def _vectors(weights: Weights, environment: Environment, conversion: Conversion)
     if heads:
         if (distribution := settings.need("vector_dist", str)) not in _VECTOR_DISTRIBUTIONS:
             raise Unsupported(f"vector_dist is {distribution!r}, and none of {', '.join(_VECTOR_DISTRIBUTIONS)}")
-        decoder = stages.vector_decoder(trunk, list(heads.values()), _style(settings, "decoder.act"), conversion.deter)
-        conversion.stacks["coders.vector_decoder"] = decoder + stages.operation("tanh") * (distribution == "normal")
+        conversion.vector_decoder(trunk, list(heads.values()), _style(settings, "decoder.act"))
+        conversion.stacks["coders.vector_decoder"] += stages.operation("tanh") * (distribution == "normal")
         conversion.config["symlog_outputs"] = distribution == "symlog_mse"
         conversion.config["decoded"] += heads
     return {name: Key("vector", (width,)) for name, width in widths.items()}

@@ -1,7 +1,6 @@
 """sheeprl's DreamerV2, DreamerV3 and DreamerV3.5, and the Plan2Explore runs built on the first two."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, Literal
 
 from offmap.spaces import Actions, Key, Spaces
@@ -67,7 +66,7 @@ def convert(checkpoint: dict[Any, Any], settings: Settings, flags: Flags) -> tup
 
 def _dynamics(run: _Run) -> tuple[Conversion, int]:
     weights, need = run.weights, run.settings.need
-    conversion = Conversion.begin(
+    conversion = Conversion(
         f"sheeprl {run.name}",
         weights.some("rssm.transition_model.*"),
         run.style("transition_model", "dense_act"),
@@ -93,16 +92,14 @@ def _dynamics(run: _Run) -> tuple[Conversion, int]:
 
 
 def _training(run: _Run, conversion: Conversion) -> None:
-    def value(name: str, default: float) -> float:
-        return run.settings.get(name, float, default)
-
-    free_nats, scale = value(f"{_WORLD}.kl_free_nats", 1), value(f"{_WORLD}.kl_regularizer", 1)
+    get = run.settings.get
+    free_nats, scale = get(f"{_WORLD}.kl_free_nats", float, 1), get(f"{_WORLD}.kl_regularizer", float, 1)
     if run.version == "2":
-        balance = value(f"{_WORLD}.kl_balancing_alpha", 0.8)
+        balance = get(f"{_WORLD}.kl_balancing_alpha", float, 0.8)
         conversion.train_like(scale * balance, scale * (1 - balance), free_nats)
     else:
         names = f"{_WORLD}.kl_" if run.version == "3" else "algo.loss_scales."
-        dynamics, representation = value(f"{names}dynamic", 1), value(f"{names}representation", 0.1)
+        dynamics, representation = get(f"{names}dynamic", float, 1), get(f"{names}representation", float, 0.1)
         conversion.train_like(scale * dynamics / 2, scale * representation / 2, free_nats)
 
 
@@ -111,11 +108,8 @@ def _environment(settings: Settings, flags: Flags) -> Environment:
     name, wrapper = settings.get("env.id", str), settings.get("env.wrapper", dict[str, Any], {})
     if wrapper.get("_target_") == "gymnasium.make":
         return Environment(flags, settings, str(wrapper.get("id")), wrapper)
-    return Environment(flags, settings, aliases=[name] if _is_known_wrapper(wrapper) else [])
-
-
-def _is_known_wrapper(wrapper: dict[str, Any]) -> bool:
-    return str(wrapper.get("_target_")).endswith(("AtariPreprocessing", "DMCWrapper", "CrafterWrapper"))
+    known = str(wrapper.get("_target_")).endswith(("AtariPreprocessing", "DMCWrapper", "CrafterWrapper"))
+    return Environment(flags, settings, aliases=[name] if known else [])
 
 
 def _actions(run: _Run, width: int, environment: Environment) -> Actions:
@@ -136,12 +130,9 @@ def _vectors(run: _Run, conversion: Conversion, environment: Environment) -> dic
         return {}
     encoder, heads = run.weights.units("encoder.mlp_encoder.*"), run.weights.units(f"{_VECTOR_DECODER}.heads.*")
     trunk = run.weights.units(f"{_VECTOR_DECODER}.model.*")
-    conversion.stacks["coders.vector_encoder"] = stages.hidden(
-        encoder, run.style("encoder", "dense_act", "mlp_layer_norm")
-    )
-    conversion.stacks["coders.vector_decoder"] = stages.vector_decoder(
-        trunk, heads, run.style("observation_model", "dense_act", "mlp_layer_norm"), conversion.deter
-    )
+    style = run.style("encoder", "dense_act", "mlp_layer_norm")
+    conversion.stacks["coders.vector_encoder"] = stages.hidden(encoder, style)
+    conversion.vector_decoder(trunk, heads, run.style("observation_model", "dense_act", "mlp_layer_norm"))
     symlog = run.version != "2"
     conversion.config["symlog_outputs"] = symlog
     conversion.config["symlog_inputs"] = run.settings.get(f"{_WORLD}.encoder.symlog_inputs", bool, symlog)
@@ -184,12 +175,10 @@ def _transposed_decoder(run: _Run, conversion: Conversion, style: Style) -> Stag
 
 
 def _upsampling_decoder(run: _Run, conversion: Conversion, style: Style) -> Stages:
-    def part(*names: str) -> Sequence[Unit]:
-        return run.weights.units(*(f"{_IMAGE_DECODER}.{name}" for name in names))
-
-    units = part("model.*")
-    spread = part("latent_projection", "stochastic_projection.*", "projection_norm.*")
-    if from_deter := part("recurrent_projection"):
+    units = run.weights.units(f"{_IMAGE_DECODER}.model.*")
+    projections = ("latent_projection", "stochastic_projection.*", "projection_norm.*")
+    spread = run.weights.units(*(f"{_IMAGE_DECODER}.{name}" for name in projections))
+    if from_deter := run.weights.units(f"{_IMAGE_DECODER}.recurrent_projection"):
         parts = (conversion.deter, stages.linear(from_deter[0])), (conversion.stoch, stages.mlp(spread, style))
         start = stages.fork("add", *parts)
     else:

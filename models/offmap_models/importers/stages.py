@@ -1,7 +1,7 @@
 """Turning a framework's layers into the stacks of `worlds.dreamer`, each layer together with its tensors."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
@@ -96,11 +96,8 @@ def conv(unit: Unit, stride: int, padding: int | None = None, *, transposed: boo
     after = kernel - stride - before
     both = max(0, min(before, after))
     sign = -1 if transposed else 1
-    rest = (
-        []
-        if before == after == both
-        else [Stage(layer_specs.Pad(before=sign * (before - both), after=sign * (after - both)))]
-    )
+    pad = layer_specs.Pad(before=sign * (before - both), after=sign * (after - both))
+    rest = [] if before == after == both else [Stage(pad)]
     stages = plain_conv(unit, stride, both, transposed=transposed)
     return stages + rest if transposed else rest + stages
 
@@ -136,13 +133,3 @@ def fork(join: Literal["concatenate", "add"], *parts: tuple[int, Stages | None])
             tensors += [tensor for stage in stages for tensor in stage.tensors]
         start += width
     return [Stage(layer_specs.Fork(join=join, branches=tuple(branches)), tuple(tensors))]
-
-
-def vector_decoder(trunk: Sequence[Unit], heads: Sequence[Unit], style: Style, deter: int) -> Stages:
-    """The heads become one layer. Every framework's decoders take [stoch, deter], and ours [deter, stoch]."""
-    if not heads:
-        return []
-    biases = [torch.zeros(head.outputs) if head.bias is None else head.bias for head in heads]
-    joined = replace(heads[0], weight=torch.cat([head.weight for head in heads]), bias=torch.cat(biases))
-    first, *others = [*trunk, joined]
-    return mlp([first.rolled(deter), *others], style)
