@@ -36,9 +36,6 @@ class _Transitions(NamedTuple):
     logged: Array
     later: Array
 
-    def take(self, rows: slice) -> "_Transitions":
-        return _Transitions(*(array[rows] for array in self))
-
 
 def shift_by_regression(episodes: Sequence[Episode]) -> Timing | None:
     """From the vector keys, with no model: which row's action explains a row's change, by least squares."""
@@ -50,7 +47,7 @@ def shift_by_regression(episodes: Sequence[Episode]) -> Timing | None:
     if half < data.before.shape[1] + 2 * data.logged.shape[1] + 5:
         return None
     # Both halves must agree, or one rare action beside one rare event would do.
-    halves = data.take(slice(half)), data.take(slice(half, None))
+    halves = [_Transitions(*(array[rows] for array in data)) for rows in (slice(half), slice(half, None))]
     if (explained := np.all([_better(part, part.earlier) for part in halves], 0)).any():
         # A logger is off by exactly one row. A servo that lags answers to older commands as well.
         lags = _unexplained(data, data.earliest) < _CLEARLY * _unexplained(data, data.earlier)

@@ -33,16 +33,12 @@ def model_facts(model: Model) -> dict[str, Any]:
         "name": model.name,
         "family": model.family,
         "digest": model.digest,
-        "parameters": _parameters(model),
+        "parameters": sum(each.numel() for each in model.load().parameters()) if model.has_network else 0,
         "h_size": model.h_size,
         "spaces": msgspec.to_builtins(model.spaces),
         "origin": model.description.origin,
         "calibrations": calibrations,
     }
-
-
-def _parameters(model: Model) -> int:
-    return sum(parameter.numel() for parameter in model.load().parameters()) if model.has_network else 0
 
 
 def model_lines(model: Model) -> Iterator[str]:

@@ -26,9 +26,7 @@ _REMEDIES: dict[Timing, str] = {
 
 def require_sound(episodes: Sequence[Episode], spaces: Spaces, model: Model | None = None) -> None:
     """Refuses episodes on which a model with these `spaces` must not be trained, calibrated or adapted."""
-    for problem in _lossy_images(episodes, list(spaces.observations)):
-        raise InputError(problem)
-    for problem in _unscaled_actions(episodes, spaces):
+    for problem in _unlike_live(episodes, spaces):
         raise InputError(problem)
     for problem, needs_timing in _shifts(episodes, model):
         if needs_timing:
@@ -62,29 +60,25 @@ def questions_text(found: Sequence[Question]) -> str:
     return text
 
 
-def warn_about(episodes: Sequence[Episode], model: Model | None = None, keys: Sequence[str] = ()) -> None:
-    """Warns of what `require_sound` would refuse. Only the model's keys, or the given ones, can be lossy."""
-    problems = [
-        *_lossy_images(episodes, [*keys, *(model.spaces.observations if model else ())]),
-        *(_unscaled_actions(episodes, model.spaces) if model else ()),
-        *(problem for problem, _ in _shifts(episodes, model)),
-    ]
-    for problem in problems:
+def warn_about(episodes: Sequence[Episode], model: Model | None = None) -> None:
+    """Warns of what `require_sound` would refuse."""
+    for problem in _unlike_live(episodes, model.spaces if model else None):
+        logger.warning("%s", problem)
+    for problem, _ in _shifts(episodes, model):
         logger.warning("%s", problem)
 
 
-def _lossy_images(episodes: Sequence[Episode], keys: Sequence[str]) -> Iterator[str]:
+def _unlike_live(episodes: Sequence[Episode], spaces: Spaces | None) -> Iterator[str]:
+    """Logged values that differ from those that an agent will send. Keys that a model leaves out do not count."""
+    keys = set(spaces.observations if spaces else ())
     for episode in episodes:
-        if lossy := [key for key in episode.lossy if key in keys or not {*keys} & {*episode.keys}]:
+        if lossy := [key for key in episode.lossy if key in keys or keys.isdisjoint(episode.keys)]:
             yield (
                 f'{episode.name}: "{lossy[0]}" is stored as JPEG, so it does not score like raw live frames: '
                 "record with jpeg_encoding=False, or pass --lossy-images if live frames are compressed alike"
             )
-            return
-
-
-def _unscaled_actions(episodes: Sequence[Episode], spaces: Spaces) -> Iterator[str]:
-    if spaces.actions.kind == "continuous" and not spaces.actions.bounded:
+            break
+    if spaces and spaces.actions.kind == "continuous" and not spaces.actions.bounded:
         for episode in [episode for episode in episodes if episode.unit_actions][:1]:
             yield (
                 f"{episode.name}: Dreamer logs its actions scaled to -1..1, and the environment's limits are unknown: "

@@ -43,20 +43,26 @@ def check_world_model(world: WorldModel, *, export: bool = True) -> None:
 
     A model that fails only `export` still works, in plain PyTorch.
     """
-    world = _copied(world)
+    if not isinstance(world, WorldModel):
+        raise NonConformant("shapes", f"it is a {type(world).__name__}, not an offmap_models.WorldModel")
+    with _errors_break("shapes", "copying it"):
+        world = deepcopy(world).cpu().eval()
     check_essentials(world)
     with torch.no_grad():
         _check_isolation_from_nan(world)
         _check_bounded_state(world)
     if export:
-        _check_export(world)
+        from offmap_models.engines.export import export as to_onnx
+
+        for h_size in {0, world.h_size}:
+            with _errors_break("export", "tracing it to ONNX"):
+                to_onnx(ScoringGraph(world, h_size))
 
 
 @torch.no_grad()
 def check_essentials(world: WorldModel) -> None:
     """The rules that take only a few steps to check."""
-    initial, rows = _initial_states(world, _BATCH), _random_rows(world.spaces)
-    state, history = initial, []
+    state, rows, history = _initial_states(world, _BATCH), _random_rows(world.spaces), []
     for inputs in rows:
         outputs = _step(world, state, inputs)
         history.append(outputs)
@@ -66,7 +72,9 @@ def check_essentials(world: WorldModel) -> None:
     again = _step(world, _initial_states(world, _BATCH), rows[0])
     _require_same("reset", history[0], again, "remembers an earlier episode; keep all memory in the state")
     if world.h_size:
-        _check_own_h(world, state, rows[-1])
+        h = torch.linspace(-1, 0.9, _BATCH * world.h_size).reshape(_BATCH, -1)
+        if not _difference(_step(world, state, rows[-1], h), _step(world, state, rows[-1], -h)):
+            raise NonConformant("own h", f"h_size is {world.h_size}, but step ignores h")
 
 
 @torch.no_grad()
@@ -87,13 +95,6 @@ def _errors_break(rule: str, doing: str) -> Iterator[None]:
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise NonConformant(rule, f"{doing} raised {type(error).__name__}: {cause:.200}") from error
-
-
-def _copied(world: WorldModel) -> WorldModel:
-    if not isinstance(world, WorldModel):
-        raise NonConformant("shapes", f"it is a {type(world).__name__}, not an offmap_models.WorldModel")
-    with _errors_break("shapes", "copying it"):
-        return deepcopy(world).cpu().eval()
 
 
 def _random_rows(spaces: Spaces) -> list[_Inputs]:
@@ -227,12 +228,6 @@ def _check_isolation_from_nan(world: WorldModel) -> None:
     _require_same("batch independence", ours, theirs, "is changed by a NaN in another agent's step")
 
 
-def _check_own_h(world: WorldModel, state: Tensor, inputs: _Inputs) -> None:
-    h = torch.linspace(-1, 0.9, _BATCH * world.h_size).reshape(_BATCH, -1)
-    if not _difference(_step(world, state, inputs, h), _step(world, state, inputs, -h)):
-        raise NonConformant("own h", f"h_size is {world.h_size}, but step ignores h")
-
-
 def _check_bounded_state(world: WorldModel) -> None:
     """On repeating inputs, a state that still grows at its early rate is taken to be unbounded."""
     state, rows, sizes = _initial_states(world, 1), _random_rows(world.spaces), []
@@ -244,11 +239,3 @@ def _check_bounded_state(world: WorldModel) -> None:
     if climbing.any():
         index = int(climbing.nonzero()[0])
         raise NonConformant("bounded state", f"state[{index}] is {last[index]:.3g} after {_LONG_RUN} steps, and rising")
-
-
-def _check_export(world: WorldModel) -> None:
-    from offmap_models.engines.export import export
-
-    for h_size in {0, world.h_size}:
-        with _errors_break("export", "tracing it to ONNX"):
-            export(ScoringGraph(world, h_size))

@@ -10,13 +10,10 @@ _PLUGIN_REFERENCE = re.compile(r"([\w.]+:[\w.]+)(?:@(.+))?")
 
 def open_model(name_or_folder: str | Path) -> Model:
     """A folder, a shipped name or, as a `str` only, `module:factory[@FOLDER]`, which runs that code."""
-    if isinstance(name_or_folder, str) and (named := names_plugin(name_or_folder)):
+    named = _PLUGIN_REFERENCE.fullmatch(name_or_folder) if isinstance(name_or_folder, str) else None
+    # A folder of that name comes first.
+    if named and not Path(name_or_folder).exists():
         from offmap_models.loading.plugins import open_plugin
 
         return open_plugin(named[1], Path(named[2]).expanduser() if named[2] else None)
     return open_folder(name_or_folder)
-
-
-def names_plugin(text: str) -> re.Match[str] | None:
-    """A folder of that name comes first."""
-    return None if Path(text).exists() else _PLUGIN_REFERENCE.fullmatch(text)

@@ -92,7 +92,7 @@ def test_minari_datasets(tmp_path, caplog, data_format, jpeg):
     assert [episode.rows for episode in episodes] == lengths
     assert (episodes[0].keys, episodes[0].actions) == (["head.camera", "state"], CARTPOLE.actions)
     assert_aligned(episodes)
-    warn_about(episodes, keys=["state"])
+    require_sound(episodes, CARTPOLE)
     assert not caplog.text
     warn_about(episodes)
     assert ("JPEG" in caplog.text) == jpeg
@@ -136,7 +136,7 @@ def test_real_cartpole_logs(shared_data, caplog, name, lengths):
     episodes = find_episodes([shared_data / "logs" / name])
     assert [episode.rows for episode in episodes] == lengths
     assert_aligned(episodes)
-    warn_about(episodes, keys=["state"])
+    require_sound(episodes, CARTPOLE)
     assert not caplog.text
 
 
