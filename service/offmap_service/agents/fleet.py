@@ -61,7 +61,7 @@ class FleetState:
         self._round_done = asyncio.Event()
 
     def add(self, session: Session) -> None:
-        self._change(AgentChange(session.agent, session.connection, session.record(self.replica), new=True))
+        self.put(session.record(self.replica), new=True)
 
     def update(self, session: Session, urgent: bool = False) -> None:
         """Without `urgent` it waits for the next round, so that short episodes cost the store little."""
@@ -70,8 +70,8 @@ class FleetState:
             self.revision += 1
             self._due.set()
 
-    def put(self, record: AgentRecord) -> None:
-        self._change(AgentChange(record.agent, record.connection, record))
+    def put(self, record: AgentRecord, new: bool = False) -> None:
+        self._change(AgentChange(record.agent, record.connection, record, new))
 
     def remove(self, record: AgentRecord) -> None:
         self._change(AgentChange(record.agent, record.connection, None))
@@ -83,7 +83,7 @@ class FleetState:
     def write_all_again(self) -> None:
         for record in list(self.records.values()):
             if record.replica == self.replica or record.state == "lost":
-                self._change(AgentChange(record.agent, record.connection, record, new=True))
+                self.put(record, new=True)
 
     def absent(self) -> list[AgentRecord]:
         """The records of agents that are not connected to this replica."""
@@ -96,7 +96,7 @@ class FleetState:
             return session.record(self.replica)
         if agent not in self._changes and agent not in self._sending:
             with suppress(Unavailable):
-                return await self._store_sync.ask(lambda: self._store_sync.store.agent(agent))
+                return await self._store_sync.ask(self._store_sync.store.agent, agent)
         return self.records.get(agent)
 
     def is_dead(self, replica: str) -> bool:
@@ -151,7 +151,7 @@ class FleetState:
     async def exchange(self) -> None:
         report, store = self._report(), self._store_sync.store
         try:
-            fleet = await self._store_sync.ask(lambda: store.exchange(report, self._store_revision))
+            fleet = await self._store_sync.ask(store.exchange, report, self._store_revision)
         except BaseException:
             later, self._changes = self._changes, self._sending
             for change in later.values():

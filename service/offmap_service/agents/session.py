@@ -9,7 +9,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from offmap.protocol.attempts import Attempts
-from offmap.protocol.halt import Halt, new_id, take_over_of
+from offmap.protocol.finding import Finding
+from offmap.protocol.halt import MAX_REASON, Cause, Halt, new_id, take_over_of
 from offmap.protocol.history import StepHistory
 from offmap.protocol.messages import Excerpt, Hello, Reply, Source, Terms
 from offmap.protocol.verdict import Verdict, failing, under, verdict_of
@@ -114,6 +115,10 @@ class Session:
     """The seconds for which an HTTP agent may be quiet in mid-episode. A websocket client times its own loop."""
 
     @property
+    def model(self) -> str:
+        return self.served.name
+
+    @property
     def instance(self) -> str | None:
         return self.peer.hello.instance if self.peer else None
 
@@ -179,6 +184,18 @@ class Session:
             while peaks[0][0] < second - PEAK_SECONDS:
                 peaks.popleft()
 
+    def new_halt(self, cause: Cause, reason: str, step: int | None, finding: Finding | None = None) -> Halt:
+        return Halt(
+            agent=self.agent,
+            cause=cause,
+            reason=reason[:MAX_REASON],
+            by="offmap",
+            step=step,
+            model=self.model,
+            labels=self.labels,
+            finding=finding,
+        )
+
     def record(self, replica: str) -> AgentRecord:
         hello = self.peer.hello if self.peer else None
         return AgentRecord(
@@ -186,7 +203,7 @@ class Session:
             connection=self.connection,
             replica=replica,
             instance=self.instance,
-            model=self.served.name,
+            model=self.model,
             seen=self.last_seen,
             labels=self.labels,
             shadow=self.shadow,

@@ -91,7 +91,7 @@ async def take_over(service: TheService, agent: str, body: Signed) -> Response:
     halt = new_take_over(agent, known, service.active_halts.standing(agent), body.by, body.reason)
     # It lets a machine move, so it takes effect only once it is written.
     [halt] = await service.store_sync.commit([raised(halt)])
-    return json_response((await service.halt_views.describe([halt]))[0])
+    return json_response(await service.halt_views.of(halt))
 
 
 async def _latest_halt(service: Service, agent: str) -> Halt | None:
@@ -112,30 +112,9 @@ async def trace(service: TheService, agent: str) -> Response:
 
 def agent_rows(service: Service) -> list[dict[str, Any]]:
     """Every agent without its scores, from memory."""
-    here = [_row_here(service, session) for session in service.registry.sessions.values()]
+    silent = service.settings.silent_seconds
+    here = [_row(service, each, each.reading(silent), each.held) for each in service.registry.sessions.values()]
     return here + [_row_elsewhere(service, record) for record in service.fleet.absent()]
-
-
-def _row_here(service: Service, session: Session) -> dict[str, Any]:
-    held, idle = session.held, session.idle_seconds
-    return {
-        "id": session.agent,
-        "model": session.served.name,
-        "labels": session.labels,
-        "transport": "http" if session.peer is None else "websocket",
-        "status": session.status(service.settings.silent_seconds),
-        "shadow": service.processor.in_shadow(session),
-        "own_shadow": session.shadow,
-        "halt": held and held.id,
-        "confirmed": held is not None and held.id in session.confirmed,
-        "idle": idle,
-        "last_seen": time.time() - idle,
-        "here": True,
-        "replica": service.address,
-        "step": session.step,
-        "nearness": session.nearness,
-        "nearness_peak": session.nearness_peak,
-    }
 
 
 def _row_elsewhere(service: Service, record: AgentRecord) -> dict[str, Any]:
@@ -148,20 +127,24 @@ def _row_elsewhere(service: Service, record: AgentRecord) -> dict[str, Any]:
         status = "taken_over" if take_over_of(standing) else "halted"
     else:
         status = "cleared" if reading.status in ("halted", "taken_over") else reading.status
+    return _row(service, record, reading._replace(status=status), held)
+
+
+def _row(service: Service, agent: Session | AgentRecord, reading: Reading, held: Halt | None) -> dict[str, Any]:
     return {
-        "id": record.agent,
-        "model": record.model,
-        "labels": record.labels,
-        "transport": "http" if record.instance is None else "websocket",
-        "status": status,
-        "shadow": record.shadow or service.active_halts.in_shadow(record.agent, record.model),
-        "own_shadow": record.shadow,
+        "id": agent.agent,
+        "model": agent.model,
+        "labels": agent.labels,
+        "transport": "http" if agent.instance is None else "websocket",
+        "status": reading.status,
+        "shadow": agent.shadow or service.active_halts.in_shadow(agent.agent, agent.model),
+        "own_shadow": agent.shadow,
         "halt": held and held.id,
-        "confirmed": held is not None and held.id in record.confirmed,
+        "confirmed": held is not None and held.id in agent.confirmed,
         "idle": max(0.0, time.time() - reading.seen),
         "last_seen": reading.seen,
-        "here": False,
-        "replica": record.replica.rpartition(" ")[0],
+        "here": isinstance(agent, Session),
+        "replica": service.address if isinstance(agent, Session) else agent.replica.rpartition(" ")[0],
         "step": reading.step,
         "nearness": reading.nearness,
         "nearness_peak": reading.nearness_peak,

@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from functools import partial
 from typing import Annotated
 
 import msgspec
@@ -24,7 +23,7 @@ _BATCH = 256
 @router.get("/audit", response_model=list[Event])
 async def audit(service: TheService, limit: Annotated[int, Query(ge=1, le=10_000)] = 1000) -> Response:
     """Who did what, and why. Newest first."""
-    return json_response(await service.store_sync.ask(lambda: service.store_sync.store.latest_events(limit)))
+    return json_response(await service.store_sync.ask(service.store_sync.store.latest_events, limit))
 
 
 async def _listener(
@@ -52,10 +51,10 @@ async def events(service: TheService, cursor: Annotated[str, Depends(_listener)]
         news = sync.news
         with suppress(Unavailable):
             if _order(cursor) > _order(sync.cursor):
-                latest = await sync.ask(partial(sync.store.latest_events, 1))
+                latest = await sync.ask(sync.store.latest_events, 1)
                 # An id that the store has not reached yet comes from a store that has been replaced.
                 cursor = cursor if latest and _order(latest[0].id) >= _order(cursor) else "0"
-            while batch := await sync.ask(partial(sync.store.events, cursor, _BATCH)):
+            while batch := await sync.ask(sync.store.events, cursor, _BATCH):
                 cursor = batch[-1].id
                 for event in batch:
                     yield ServerSentEvent(id=event.id, event=event.kind, raw_data=msgspec.json.encode(event).decode())

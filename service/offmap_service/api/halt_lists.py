@@ -1,7 +1,7 @@
 """Listing, searching and counting halts."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Literal
 
@@ -78,16 +78,13 @@ class Page:
 async def list_halts(service: TheService, query: Annotated[ListQuery, Query()]) -> Response:
     """Newest first. While the store is down, cleared halts are left out."""
     ids = await service.halt_index.ids(query.search(service), query.limit)
-    pieces = [piece async for piece in _as_json(service, ids)]
-    return StreamingResponse(_joined(pieces), media_type="application/json")
-
-
-async def _as_json(service: Service, ids: Sequence[str]) -> AsyncIterator[bytes]:
-    """A few at a time, with agents' steps in between."""
+    pieces = []
+    # A few at a time, with agents' steps in between.
     for start in range(0, len(ids), _HALTS_AT_ONCE):
         if views := await service.halt_views.of_ids(ids[start : start + _HALTS_AT_ONCE]):
-            yield msgspec.json.encode(views)[1:-1]
+            pieces.append(msgspec.json.encode(views)[1:-1])
         await asyncio.sleep(0)
+    return StreamingResponse(_joined(pieces), media_type="application/json")
 
 
 async def _joined(pieces: list[bytes]) -> AsyncIterator[bytes]:

@@ -12,7 +12,6 @@ from offmap_service.api.common import Body, Name, Signed, TheService, json_respo
 from offmap_service.api.guard import AGENT, OPERATOR, is_operator
 from offmap_service.errors import Refused
 from offmap_service.halts.views import HaltView
-from offmap_service.replica.service import Service
 
 router = APIRouter(prefix="/v1/halts", tags=["halts"])
 
@@ -84,7 +83,7 @@ async def raise_halt(service: TheService, body: RaiseRequest) -> Response:
     service.halt_manager.raise_halt(halt)
     stored = await sync.flush(0 if sync.read_problem else _STORE_SECONDS)
     await service.backup.save()
-    [view] = await service.halt_views.describe([halt])
+    view = await service.halt_views.of(halt)
     similar = _similar(body.agent, list(fleet.records)) if view["presence"] == "absent" else []
     reached = stored or body.agent in service.registry.sessions
     return json_response(view | {"similar": similar, "reached": reached}, 200 if stored else 202)
@@ -117,7 +116,7 @@ async def mark_halts(service: TheService, body: OutcomesRequest) -> Response:
 @router.get("/{id}", response_model=HaltView, dependencies=[AGENT])
 async def get_halt(service: TheService, request: Request, id: HaltId) -> Response:
     """With the agent token, the lists that would name other agents are empty."""
-    [view] = await service.halt_views.describe([await service.halt_manager.find(id)])
+    view = await service.halt_views.of(await service.halt_manager.find(id))
     return json_response(view if is_operator(request) else view | {"unconfirmed": [], "stopped": [], "held_by": []})
 
 
@@ -125,14 +124,14 @@ async def get_halt(service: TheService, request: Request, id: HaltId) -> Respons
 async def clear_halt(service: TheService, id: HaltId, body: ClearRequest) -> Response:
     """The agent may restart unless `held_by` lists other halts. A second clear with another outcome is a 409."""
     [halt] = await service.halt_manager.clear([id], body.by, body.reason, body.outcome)
-    return await _view(service, halt)
+    return json_response(await service.halt_views.of(halt))
 
 
 @router.post("/{id}/outcome", response_model=HaltView, dependencies=[OPERATOR])
 async def correct_outcome(service: TheService, id: HaltId, body: OutcomeRequest) -> Response:
     """Change a cleared halt's outcome. `corrections` keeps each change."""
     [halt] = await service.halt_manager.mark([id], body.by, body.reason, body.outcome)
-    return await _view(service, halt)
+    return json_response(await service.halt_views.of(halt))
 
 
 @router.post("/{id}/confirm", response_model=HaltView, dependencies=[AGENT])
@@ -159,10 +158,6 @@ async def confirm_halt(
 async def get_evidence(service: TheService, id: HaltId) -> Response:
     """The steps that led to the halt, which `offmap replay` scores to the same result."""
     halt = await service.halt_manager.find(id)
-    data = await service.halt_manager.evidence(halt)
+    data = await service.halt_manager.evidence_keeper.read(halt)
     disposition = f'attachment; filename="halt-{halt.id}.npz"'
     return Response(data, media_type="application/octet-stream", headers={"Content-Disposition": disposition})
-
-
-async def _view(service: Service, halt: Halt) -> Response:
-    return json_response((await service.halt_views.describe([halt]))[0])

@@ -72,7 +72,7 @@ async def releases(service: TheService, ids: Annotated[set[str], Body(embed=True
 @router.get("/console/scenes/{id}", dependencies=[OPERATOR])
 async def scene(service: TheService, id: HaltId, preview: bool = False) -> Response:
     halt = await service.halt_manager.find(id)
-    evidence = await service.halt_manager.evidence(halt)
+    evidence = await service.halt_manager.evidence_keeper.read(halt)
     served = service.served_models.find(halt.model)
     drawn = _drawing.submit(lambda: json_response(draw_evidence(halt, evidence, served, preview)))
     return await asyncio.wrap_future(drawn)

@@ -42,7 +42,8 @@ class Confirmations:
         if halt.agent != FLEET:
             if halt.confirmed:
                 return [], [halt.agent]
-            return [] if self._is_dismissed(halt) else [halt.agent], []
+            dismissed = halt.dismissed and halt.agent not in self._fleet.records  # Not once it has connected again.
+            return [] if dismissed else [halt.agent], []
         agents = sorted(self._agents(halt))
         return [agent for agent, stopped in agents if not stopped], [agent for agent, stopped in agents if stopped]
 
@@ -58,10 +59,6 @@ class Confirmations:
             yield agent, halt.id in session.confirmed or (session.peer is None and session.at_rest)
         for record in self._fleet.absent():
             yield record.agent, record.has_stopped_for(halt.id)
-
-    def _is_dismissed(self, halt: Halt) -> bool:
-        """Not once it has connected again."""
-        return bool(halt.dismissed) and halt.agent not in self._fleet.records
 
     def _note(self, halt: Halt, agent: str) -> None:
         if session := self._registry.sessions.get(agent):

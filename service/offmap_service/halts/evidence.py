@@ -2,40 +2,36 @@
 
 import io
 import json
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from offmap.protocol import episode_file, step_data
 from offmap.protocol.halt import Halt
-from offmap.protocol.messages import Excerpt, Source
+from offmap.protocol.messages import Excerpt
 from offmap.spaces import Actions, Array, Key, Steps
+from offmap_models.monitoring.detector import Detector
 from offmap_service.models.served_models import LoadedModel
 
 
-class Decoded(NamedTuple):
-    agent: str
-    source: Source
-    judge: str
-    """The digest of the detector that scored the steps."""
-    first_step: int
-    steps: Steps
-
-
-def decode(content: bytes, version: LoadedModel) -> Decoded:
-    """Raises `InputError` if the steps do not fit this model."""
+def decode(content: bytes) -> tuple[dict[str, Array], dict[str, Any]]:
+    """Its arrays and its metadata."""
     with np.load(io.BytesIO(content), allow_pickle=False) as archive:
         arrays = dict(archive)
-    metadata = json.loads(str(arrays[episode_file.METADATA_ARRAY]))
-    steps = version.model.spaces.pack_rows(
-        {name: array for name, array in arrays.items() if episode_file.is_observation(name)},
+    return arrays, json.loads(str(arrays[episode_file.METADATA_ARRAY]))
+
+
+def steps_of(arrays: dict[str, Array], detector: Detector, name: str, first: bool) -> Steps:
+    """Raises `InputError` if they do not fit the model, which is served as `name`."""
+    return detector.model.spaces.pack_rows(
+        {key: array for key, array in arrays.items() if episode_file.is_observation(key)},
         arrays["action"],
         arrays.get("h"),
-        first=metadata["first_step"] == 0,
+        first=first,
         time=arrays.get(episode_file.CLOCK),
-        h_size=version.detector(metadata["source"]).h_size,
+        h_size=detector.h_size,
+        taker=f"model {name}",
     )
-    return Decoded(metadata["agent"], metadata["source"], metadata["judge"], metadata["first_step"], steps)
 
 
 def encode(halt: Halt, excerpt: Excerpt, version: LoadedModel) -> bytes:

@@ -40,7 +40,7 @@ class EvidenceKeeper:
     async def read(self, halt: Halt) -> bytes:
         # The client sends it only after `on_halt`, so whoever reacts to the halt at once is early.
         deadline = halt.time + (_ARRIVAL_SECONDS if halt.kind in HOLDING else _REPORT_ARRIVAL_SECONDS)
-        while (data := await self._store_sync.ask(lambda: self._store_sync.store.evidence(halt.id))) is None:
+        while (data := await self._store_sync.ask(self._store_sync.store.evidence, halt.id)) is None:
             if halt.evidence:
                 raise Refused(404, f"the evidence for halt {halt.id} was deleted; raise --evidence-mb to keep more")
             if not halt.time <= time.time() < deadline or (halt.cause == "operator" and halt.kind in HOLDING):

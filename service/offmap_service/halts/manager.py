@@ -27,7 +27,6 @@ _DURABLE_SECONDS = 0.5
 class HaltManager:
     def __init__(self, settings: Settings, store_sync: StoreSync, metrics: Metrics) -> None:
         self.evidence_keeper = EvidenceKeeper(store_sync, metrics, settings.evidence_mb)
-        self.evidence = self.evidence_keeper.read
         self._store_sync = store_sync
         self._active_halts = store_sync.active_halts
         self._metrics = metrics
@@ -75,19 +74,8 @@ class HaltManager:
             # Otherwise an agent can halt only itself, whatever it remembers.
             halt_id = hashlib.sha256(f"{claim.id} {session.agent}".encode()).hexdigest()[:16]
         if self._active_halts.get(halt_id) is None and len(self._active_halts.ids_of(session.agent)) < MAX_CLAIMS:
-            halt = Halt(
-                id=halt_id,
-                agent=session.agent,
-                cause=claim.cause,
-                reason=claim.reason,
-                finding=claim.finding,
-                by=by,
-                time=claim.time,
-                step=claim.step,
-                model=session.served.name,
-                labels=session.labels,
-            )
-            self.raise_halt(halt)
+            halt = session.new_halt(claim.cause, claim.reason, claim.step, claim.finding)
+            self.raise_halt(replace(halt, id=halt_id, by=by, time=claim.time))
 
     async def find(self, halt_id: str) -> Halt:
         if (halt := await self._store_sync.find(halt_id)) is None:

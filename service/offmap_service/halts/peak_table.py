@@ -1,7 +1,6 @@
 """A model's stored peaks, with the operators' present marks, as arrays that have a row for each record."""
 
 import asyncio
-from functools import partial
 
 import numpy as np
 
@@ -26,7 +25,7 @@ async def read_peaks(served: Served, store_sync: StoreSync, index: HaltIndex) ->
     detector, stored = served.current.first_detector, dict[bytes, None]()
     # Newest first: a record that arrives meanwhile makes a page repeat one, and never skip one.
     offset = 0
-    while page := await store_sync.ask(partial(store_sync.store.peaks, served.name, _READ_AT_ONCE, offset)):
+    while page := await store_sync.ask(store_sync.store.peaks, served.name, _READ_AT_ONCE, offset):
         stored |= dict.fromkeys(page)
         offset += len(page)
     marks: dict[str, str] = {}

@@ -1,7 +1,6 @@
 """Puts a swap through the gate, with the halts that operators marked real, so that it installs no blind model."""
 
 import asyncio
-from functools import partial
 
 from offmap.errors import InputError
 from offmap_models.adaptation import gate
@@ -20,13 +19,11 @@ async def check_swap(
     """The losses that `accept_loss` accepts. Without it, any loss is refused."""
     search = Search(kind=("halt", "would_halt"), active=False, model=old.name, cause="novelty", outcome="real")
     ids, _ = await index.page(search, 10 * MAX_REPLAYED, None)
-    kept = await store_sync.ask(partial(store_sync.store.with_evidence, ids))
+    kept = await store_sync.ask(store_sync.store.with_evidence, ids)
     missed = []
     for halt_id in [each for each in ids if each in kept][:MAX_REPLAYED]:
-        data = await store_sync.ask(partial(store_sync.store.evidence, halt_id))
-        if data is None:
-            continue
-        if await asyncio.to_thread(_is_missed, data, old, new):
+        data = await store_sync.ask(store_sync.store.evidence, halt_id)
+        if data is not None and await asyncio.to_thread(_is_missed, data, old, new):
             missed.append(halt_id)
     if missed:
         caught = caught_by_peaks(new.first_detector, await read_peaks(served, store_sync, index))
@@ -38,11 +35,13 @@ async def check_swap(
 
 
 def _is_missed(data: bytes, old: LoadedModel, new: LoadedModel) -> bool:
+    arrays, metadata = evidence.decode(data)
+    source, first_step = metadata["source"], metadata["first_step"]
     try:
-        found = evidence.decode(data, old)
+        steps = evidence.steps_of(arrays, old.detector(source), old.name, first=first_step == 0)
     except InputError:
         return False  # From a model with other observations that once had this name.
-    if found.source not in new.detectors:
+    if source not in new.detectors:
         return True
-    before, after = (each.for_agent(found.agent).detector(found.source) for each in (old, new))
-    return is_lost(before, after, found.steps, found.first_step, found.judge)
+    before, after = (each.for_agent(metadata["agent"]).detector(source) for each in (old, new))
+    return is_lost(before, after, steps, first_step, metadata["judge"])

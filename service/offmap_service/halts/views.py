@@ -48,17 +48,18 @@ class HaltViews:
         """In the same order, without those that the store has forgotten."""
         halts = {id_: halt for id_ in ids if (halt := self._active_halts.get(id_))}
         if missing := [id_ for id_ in ids if id_ not in halts]:
-            halts |= {
-                halt.id: halt for halt in await self._store_sync.ask(lambda: self._store_sync.store.halts(missing))
-            }
+            halts |= {halt.id: halt for halt in await self._store_sync.ask(self._store_sync.store.halts, missing)}
         return await self.describe([halts[id_] for id_ in ids if id_ in halts])
+
+    async def of(self, halt: Halt) -> dict[str, Any]:
+        return (await self.describe([halt]))[0]
 
     async def describe(self, halts: Sequence[Halt]) -> list[dict[str, Any]]:
         """The fields of `HaltView` for each."""
         deleted: set[str] = set()
         if ids := [halt.id for halt in halts if halt.evidence]:
             with suppress(Unavailable):
-                deleted = set(ids) - await self._store_sync.ask(lambda: self._store_sync.store.with_evidence(ids))
+                deleted = set(ids) - await self._store_sync.ask(self._store_sync.store.with_evidence, ids)
         return [self._describe(halt, halt.id in deleted) for halt in halts]
 
     def _describe(self, halt: Halt, evidence_deleted: bool) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import heapq
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import get_args
 
@@ -12,14 +12,8 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from offmap.protocol.halt import Cause
-from offmap_service.agents.fleet import FleetState
-from offmap_service.agents.registry import AgentRegistry
 from offmap_service.agents.session import Session, Status
-from offmap_service.halts.confirmations import Confirmations
-from offmap_service.models.served_models import ServedModels
-from offmap_service.settings import Settings
-from offmap_service.state.store_sync import StoreSync
-from offmap_service.steps.batcher import Batcher
+from offmap_service.replica.service import Service
 
 MAX_AGENT_SERIES = 200
 _PEAK_SECONDS = 15.0
@@ -48,14 +42,7 @@ def _gauge(name: str, description: str, values: Mapping[tuple[str, ...], float],
 
 @dataclass(eq=False)
 class Gauges(Collector):
-    settings: Settings
-    served_models: ServedModels
-    store_sync: StoreSync
-    registry: AgentRegistry
-    fleet: FleetState
-    batcher: Batcher
-    confirmations: Confirmations
-    not_ready: Callable[[], str | None]
+    service: Service
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         yield from self._replica()
@@ -63,34 +50,33 @@ class Gauges(Collector):
         yield from self._agents()
 
     def _replica(self) -> Iterator[GaugeMetricFamily]:
-        store_sync = self.store_sync
-        store_up = not (store_sync.read_problem or store_sync.write_problem or self.fleet.problem)
-        yield _gauge("ready", "1 if new agents are admitted.", {(): self.not_ready() is None})
-        yield _gauge("store_up", "1 if the store can be read and written.", {(): store_up})
-        yield _gauge("store_backlog", "Changes waiting to be written.", {(): len(store_sync.outbox)})
-        yield _gauge("queue_depth", "Steps waiting to be scored.", {(): self.batcher.depth})
-        yield _gauge("shadows", "Shadow modes set by operators.", {(): len(store_sync.active_halts.shadows())})
-        own = sum(session.shadow for session in self.registry.sessions.values())
+        service = self.service
+        yield _gauge("ready", "1 if new agents are admitted.", {(): service.not_ready is None})
+        yield _gauge("store_up", "1 if the store can be read and written.", {(): not service.problem})
+        yield _gauge("store_backlog", "Changes waiting to be written.", {(): len(service.store_sync.outbox)})
+        yield _gauge("queue_depth", "Steps waiting to be scored.", {(): service.batcher.depth})
+        yield _gauge("shadows", "Shadow modes set by operators.", {(): len(service.active_halts.shadows())})
+        own = sum(session.shadow for session in service.registry.sessions.values())
         yield _gauge("agents_own_shadow", "Agents on this replica that asked for shadow mode.", {(): own})
-        lost = sum(record.state == "lost" for record in self.fleet.records.values())
+        lost = sum(record.state == "lost" for record in service.fleet.records.values())
         yield _gauge("agents_lost", "Lost agents that nobody has dismissed, on all replicas.", {(): lost})
         models: dict[tuple[str, ...], float] = {
             (name, served.current.model.digest[:12], served.current.first_detector.rule or "none"): 1
-            for name, served in self.served_models.served.items()
+            for name, served in service.served_models.served.items()
         }
         yield _gauge("model_info", 'Served models; the rule "none" halts nobody.', models, "model", "digest", "rule")
 
     def _halts(self) -> Iterator[GaugeMetricFamily]:
-        halts = self.store_sync.active_halts.active.values()
+        halts = self.service.active_halts.active.values()
         causes = Counter(halt.cause for halt in halts)
         by_cause: dict[tuple[str, ...], float] = {(cause,): causes[cause] for cause in get_args(Cause)}
         yield _gauge("halts_active", "Halts in force, on all replicas.", by_cause, "cause")
-        moving = len({agent for halt in halts for agent in self.confirmations.of(halt)[0]})
+        moving = len({agent for halt in halts for agent in self.service.confirmations.of(halt)[0]})
         yield _gauge("halts_unconfirmed", "Agent ids whose ordered stop is not confirmed.", {(): moving})
 
     def _agents(self) -> Iterator[GaugeMetricFamily]:
-        silent = self.settings.silent_seconds
-        statuses = {session: session.status(silent) for session in self.registry.sessions.values()}
+        silent = self.service.settings.silent_seconds
+        statuses = {session: session.status(silent) for session in self.service.registry.sessions.values()}
         counts = Counter(statuses.values())
         by_status: dict[tuple[str, ...], float] = {(status,): counts[status] for status in _URGENCY}
         yield _gauge("agents", "Agents on this replica.", by_status, "status")
@@ -110,5 +96,5 @@ class Gauges(Collector):
             "idle_seconds": session.idle_seconds,
             "nearness": session.nearness,
             "nearness_peak": session.nearness_peak,
-            "shadow": session.shadow or self.store_sync.active_halts.in_shadow(session.agent, session.served.name),
+            "shadow": self.service.processor.in_shadow(session),
         }

@@ -22,7 +22,6 @@ from offmap_service.halts.manager import HaltManager
 from offmap_service.halts.views import HaltViews
 from offmap_service.metrics import Metrics
 from offmap_service.models.served_models import Served, ServedModels
-from offmap_service.replica.gauges import Gauges
 from offmap_service.replica.throttle import Throttle
 from offmap_service.settings import Settings
 from offmap_service.state.active_halts import ActiveHalts
@@ -78,12 +77,10 @@ class Service:
         self.closing = False
         self.active_halts.on_halt = self.registry.spread
         self.active_halts.on_change = self.halt_index.note
-        self.active_halts.on_swap = lambda swap: self._follow_swap(swap.name)
+        self.active_halts.on_swap = lambda swap: self.tasks.spawn(self.served_models.follow(swap.name, sync))
         self.registry.on_hold = self._held
         self.registry.on_leave = self._left
         sync.on_resync = self._resynced
-        parts = self.served_models, sync, self.registry, self.fleet, self.batcher, self.confirmations
-        self.metrics.registry.register(Gauges(settings, *parts, lambda: self.not_ready))
 
     @property
     def closed_to_agents(self) -> str | None:
@@ -215,9 +212,6 @@ class Service:
     def _left(self, session: Session, how: Leaving) -> None:
         self.processor.end_episode(session)
         self.lost_agents.left(session, how)
-
-    def _follow_swap(self, name: str) -> None:
-        self.tasks.spawn(self.served_models.follow(name, self.store_sync))
 
     def _resynced(self, replaced: bool) -> None:
         self.halt_index.reload(replaced)

@@ -9,6 +9,7 @@ from offmap_service.api import agents, events, halt_lists, halts, health, models
 from offmap_service.api.guard import Guard
 from offmap_service.api.steps import group_stream, http, stream
 from offmap_service.console import routes as console
+from offmap_service.replica.gauges import Gauges
 from offmap_service.replica.service import Service
 
 _MAX_BODY_BYTES = 256 << 10
@@ -26,6 +27,7 @@ def create_app(service: Service) -> ASGIApp:
         telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     app.state.service = service
+    service.metrics.registry.register(Gauges(service))
     app.add_middleware(Guard, service=service)
     problems.install(app)
     for module in (http, stream, group_stream, agents, halt_lists, halts, shadows, models, events, health, console):

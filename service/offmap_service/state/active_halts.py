@@ -27,7 +27,7 @@ class ActiveHalts:
         self.settings: dict[str, Event] = {}
         """The latest event of each swap, and of each shadow mode that an operator has set."""
         self.revision = 0
-        self.on_swap: Callable[[Swap], None] = lambda swap: None
+        self.on_swap: Callable[[Swap], object] = lambda swap: None
         self._ids_by_agent: dict[str, dict[str, None]] = {}
         self._cleared: OrderedDict[str, Halt] = OrderedDict()
 

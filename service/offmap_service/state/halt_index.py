@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -193,7 +192,7 @@ class HaltIndex:
                 if self._must_forget:
                     self._must_forget = False
                     await self._run("DELETE FROM halts WHERE NOT active")
-                while halts := await sync.ask(partial(sync.store.cleared, _READ_AT_ONCE, offset)):
+                while halts := await sync.ask(sync.store.cleared, _READ_AT_ONCE, offset):
                     await self._add(halts)
                     offset += len(halts)
             except BaseException:

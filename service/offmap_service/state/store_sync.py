@@ -9,8 +9,9 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from offmap.errors import OffmapError
 from offmap.protocol.halt import FLEET, Halt
@@ -21,6 +22,7 @@ from offmap_service.stores.events import Event, merge, raised
 
 log = logging.getLogger("offmap")
 T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 _BATCH = 256
 _FOLLOW_SECONDS = 0.25
@@ -67,17 +69,15 @@ class StoreSync:
     async def flush(self, seconds: float) -> bool:
         """Wait until all that was recorded so far is written. False if it fails or takes too long."""
         target = self._recorded
-        try:
+        with suppress(TimeoutError):
             async with asyncio.timeout(seconds), self._progress:
                 await self._progress.wait_for(lambda: self._written >= target or bool(self.write_problem))
-        except TimeoutError:
-            pass
         return self._written >= target
 
     async def commit(self, events: Sequence[Event]) -> list[Halt]:
         if not await self.flush(_COMMIT_SECONDS):
             raise Unavailable(self.write_problem or f"the store {self.store.name} does not answer")
-        halts = await self.ask(lambda: self.store.write(events))
+        halts = await self.ask(self.store.write, events)
         for halt in halts:
             self.active_halts.absorb(halt)
         for event in events:
@@ -85,20 +85,20 @@ class StoreSync:
                 self.active_halts.apply(event)
         return halts
 
-    async def ask(self, question: Callable[[], T]) -> T:
+    async def ask(self, question: Callable[[*Args], T], *args: *Args) -> T:
         """Call the store, or fail at once if it is known to be down."""
         if self.read_problem:
             raise Unavailable(self.read_problem)
-        return await self._call(question)
+        return await self._call(question, *args)
 
     async def find(self, halt_id: str) -> Halt | None:
         if self.active_halts.get(halt_id) is None:
-            for halt in await self.ask(lambda: self.store.halts([halt_id])):
+            for halt in await self.ask(self.store.halts, [halt_id]):
                 self.active_halts.absorb(halt)
         return self.active_halts.get(halt_id)
 
-    async def _call(self, work: Callable[[], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+    async def _call(self, work: Callable[[*Args], T], *args: *Args) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work, *args)
 
     async def keep_writing(self) -> None:
         while await self._queued.wait():
@@ -117,7 +117,7 @@ class StoreSync:
                 self._queued.clear()
 
     async def _write(self, events: list[Event]) -> None:
-        halts = await self._call(lambda: self.store.write(events))
+        halts = await self._call(self.store.write, events)
         del self.outbox[: len(events)]
         self._written += len(events)
         for halt in halts:
@@ -182,7 +182,7 @@ class StoreSync:
     async def _write_back(self, snapshot: Snapshot, replaced: bool) -> None:
         if self.recovered:
             ids = [halt.id for halt in self.recovered]
-            known = {halt.id for halt in await self._call(lambda: self.store.halts(ids))}
+            known = {halt.id for halt in await self._call(self.store.halts, ids)}
             for halt in self.recovered:
                 if halt.id not in known:
                     log.warning("halt %s of %r is not in the store, and is raised again", halt.id, halt.agent)

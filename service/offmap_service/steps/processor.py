@@ -5,8 +5,7 @@ import time
 from dataclasses import replace
 
 from offmap.errors import InputError, OffmapError
-from offmap.protocol.finding import Finding
-from offmap.protocol.halt import MAX_REASON, Cause, Halt
+from offmap.protocol.halt import Halt
 from offmap.protocol.messages import Reply, Restore, Source
 from offmap.protocol.verdict import finite
 from offmap_models.monitoring.agent_state import AgentState, Incident, Outcome, restore, start
@@ -17,9 +16,8 @@ from offmap_service.halts.manager import HaltManager
 from offmap_service.metrics import Metrics
 from offmap_service.models.served_models import LoadedModel
 from offmap_service.state.active_halts import ActiveHalts
+from offmap_service.steps import peaks, teleoperation
 from offmap_service.steps.batcher import Batcher
-from offmap_service.steps.peaks import PeakKeeper
-from offmap_service.steps.teleoperation import Teleoperation
 
 _LEAST_SHARED_WARM_UP = 8
 _SECONDS_BETWEEN_MOVES = 0.05
@@ -42,8 +40,6 @@ class StepProcessor:
         self._halt_manager = halt_manager
         self._fleet = fleet
         self._metrics = metrics
-        self._peaks = PeakKeeper(fleet)
-        self._teleoperation = Teleoperation(halt_manager)
         self._warming = 0
         self._next_move = 0.0
 
@@ -76,14 +72,14 @@ class StepProcessor:
         if session.held is None:
             self._count(session, reply, position, outcome)
         elif session.take_over:
-            self._teleoperation.note(session, session.take_over, position, data, reply)
+            teleoperation.note(self._halt_manager, session, session.take_over, position, data, reply)
         if outcome.failed and session.held is None:
             await self._fail(session, Incident(position, data, outcome), reply)
         if outcome.fired or outcome.invalid:
             await self._react(session, Incident(position, data, outcome), reply)
         # A websocket client counts its own failures, because it may move between replicas.
         if (too_many := session.attempts.note(reply)) and not (session.peer or session.held or reply.shadow):
-            await self._halt(session, "task", too_many, step, reply.failure)
+            await self._halt_manager.raise_durably(session.new_halt("task", too_many, step, reply.failure))
         session.note(reply, 1.0 if outcome.fired else finite(outcome.nearness))
         return reply
 
@@ -95,8 +91,8 @@ class StepProcessor:
 
     def end_episode(self, session: Session, halt: Halt | None = None) -> None:
         """Store what is open. The agent has finished, left, or been stopped by `halt`."""
-        self._peaks.close(session, halt)
-        self._teleoperation.close(session)
+        peaks.close(self._fleet, session, halt)
+        teleoperation.close(self._halt_manager, session)
         if halt and session.attempting:
             self._fleet.usage[session.version.counters["halted_attempts"]] += 1
         session.attempting = False
@@ -124,9 +120,9 @@ class StepProcessor:
             usage[counters["attempts"]] += 1
             self._metrics.attempts.labels(session.served.name).inc()
         if outcome.fired and session.would_halt and _has_rested(session, step):
-            self._peaks.close(session)  # So that each record has one would-be halt, and one mark.
+            peaks.close(self._fleet, session)  # So that each record has one would-be halt, and one mark.
         if self._fleet.peaks_bytes and outcome.ratios is not None and not (outcome.invalid or outcome.mistimed):
-            self._peaks.note(session, before.detector, outcome.ratios)
+            peaks.note(self._fleet, session, before.detector, outcome.ratios)
 
     def position(self, session: Session, source: Source) -> AgentState:
         if session.position is None:
@@ -157,10 +153,8 @@ class StepProcessor:
         """Count a step that was not scored and, if `halt`, stop its agent."""
         self._metrics.unscored.labels("overload" if isinstance(error, Unavailable) else "refused").inc()
         if halt and session.held is None:
-            await self._halt(session, "invalid", str(error), session.position.step if session.position else 0)
-
-    async def _halt(self, session: Session, cause: Cause, reason: str, step: int, found: Finding | None = None) -> None:
-        await self._halt_manager.raise_durably(_halt_of(session, cause, reason, step, found))
+            step = session.position.step if session.position else 0
+            await self._halt_manager.raise_durably(session.new_halt("invalid", str(error), step))
 
     def in_shadow(self, session: Session) -> bool:
         return session.shadow or self._active_halts.in_shadow(session.agent, session.served.name)
@@ -183,7 +177,7 @@ class StepProcessor:
             if reply:
                 reply.finding, reply.reason = halt.finding, halt.reason
         elif session.would_halt:
-            self._peaks.attach(session, session.would_halt)  # A long episode's next record has the same cause.
+            peaks.attach(session, session.would_halt)  # A long episode's next record has the same cause.
             if reply and session.fired_step != step - 1:
                 reply.finding, reply.reason = await asyncio.to_thread(incident.explain)
         session.fired_step = step
@@ -193,11 +187,11 @@ class StepProcessor:
         self._fleet.usage[session.version.counters["failures"]] += 1
         finding, reason = reply.failure, reply.failure_reason = await asyncio.to_thread(incident.explain_failure)
         self._metrics.failures.labels(session.served.name, finding.kind).inc()
-        report = _halt_of(session, "novelty", reason, reply.step, finding)
+        report = session.new_halt("novelty", reason, reply.step, finding)
         self._report(session, replace(report, kind="failure", detector=session.version.digest))
 
     def _report(self, session: Session, report: Halt) -> None:
-        self._peaks.attach(session, report)
+        peaks.attach(session, report)
         if kept := self._halt_manager.report(report):
             session.reports.append(kept)
 
@@ -207,16 +201,3 @@ def _has_rested(session: Session, step: int) -> bool:
         return True
     rate = session.version.model.spaces.rate
     return bool(rate and step - session.fired_step > _CALM_SECONDS * rate)
-
-
-def _halt_of(session: Session, cause: Cause, reason: str, step: int, finding: Finding | None) -> Halt:
-    return Halt(
-        agent=session.agent,
-        cause=cause,
-        reason=reason[:MAX_REASON],
-        by="offmap",
-        step=step,
-        model=session.served.name,
-        labels=session.labels,
-        finding=finding,
-    )

@@ -128,7 +128,9 @@ class RedisStore:
 
     def snapshot(self) -> Snapshot:
         with self._connection() as client:
-            self._refuse_unsupported(client)
+            with suppress(redis.ResponseError):  # Hosted servers may forbid INFO.
+                if (mode := client.info("server").get("redis_mode")) in ("cluster", "sentinel"):
+                    raise InputError(f"{self.name} is a Redis {mode.title()}, which is not supported: name one primary")
             base.check_format(int(client.get(_FORMAT) or 0), self.name)
             if not client.exists(_IDENTITY):
                 client.eval(_NAME_STORE, 2, _IDENTITY, _JUST_CREATED, new_id(), _JUST_CREATED_MILLISECONDS)
@@ -141,11 +143,6 @@ class RedisStore:
                 (identity or b"").decode(),
                 bool(new),
             )
-
-    def _refuse_unsupported(self, client: Any) -> None:
-        with suppress(redis.ResponseError):  # Hosted servers may forbid INFO.
-            if (mode := client.info("server").get("redis_mode")) in ("cluster", "sentinel"):
-                raise InputError(f"{self.name} is a Redis {mode.title()}, which is not supported: name one primary")
 
     def identity(self) -> str:
         with self._connection() as client:

@@ -16,7 +16,7 @@ from offmap.client.options import DEFAULT_MAX_GAP
 from offmap.errors import InputError, NotFinite, OffmapError
 from offmap.protocol.attempts import DEFAULT_MAX_FAILURES
 from offmap.protocol.halt import MAX_REASON
-from offmap.protocol.history import Entry, StepHistory
+from offmap.protocol.history import Entry
 from offmap.protocol.messages import Source
 from offmap.protocol.verdict import Verdict
 from offmap_models.storage.model_folder import Model
@@ -265,16 +265,12 @@ async def _score(service: Service, session: Session, data: bytes, task: str | No
     if not number:
         history.task = task
     if number and source in session.served.current.detectors and service.processor.should_move(session, first=False):
-        await _move(service, session, history, number)
+        session.version, history.judged = session.served.current.for_agent(session.agent), number
+        await service.processor.restore(session, history.restore(session.version.terms[source].judge, number))
     entry = Entry(number, time.time(), data)
     reply = await service.processor.step(session, number, source, data, task)
     history.add(entry)
     history.note(entry, reply, session.version.terms[source].judge)
-
-
-async def _move(service: Service, session: Session, history: StepHistory, number: int) -> None:
-    session.version, history.judged = session.served.current.for_agent(session.agent), number
-    await service.processor.restore(session, history.restore(session.version.terms[session.source].judge, number))
 
 
 async def _refuse(service: Service, session: Session | None, step: StepRequest | None, error: OffmapError) -> Response:

@@ -6,6 +6,7 @@ const LINES = [
   { label: "expected", tone: "warning", dashed: true },
   { label: "good attempts", tone: "good", dashed: true },
   { label: "measured", tone: "accent" },
+  { label: "error", tone: "danger" },
 ];
 
 /** A robot's steps are charted in seconds from the halt. */
@@ -22,16 +23,9 @@ export function featureChart(feature, { x, steps }, axes) {
 }
 
 /** A joint's travel is often a hundred times its error, which then cannot be seen beside it. */
-export function errorChart({ name, measured, expected }, { x, steps }, axes) {
-  const errors = measured.map((value, index) =>
-    value == null || expected[index] == null ? null : value - expected[index],
-  );
-  const drawn = chart({
-    title: `${name}: measured minus expected`,
-    lines: [{ label: "error", tone: "danger" }],
-    ...axes,
-  });
+export function errorChart({ name, measured, expected }, trace, axes) {
+  const error = measured.map((value, i) => (value == null || expected[i] == null ? null : value - expected[i]));
+  const drawn = featureChart({ name: `${name}: measured minus expected`, error }, trace, axes);
   drawn.element.classList.add("error");
-  drawn.show({ x, steps, values: [errors] });
   return drawn;
 }

@@ -10,10 +10,8 @@ import { choice } from "lib/parts.js";
 export function sceneView(scene) {
   const { steps } = scene;
   const line = timeline(scene);
-  const [trace, axes] = [
-    { ...scene.trace, ...line.trace },
-    { ...line.axes, onpick: show },
-  ];
+  const trace = { ...scene.trace, ...line.trace };
+  const axes = { ...line.axes, onpick: show };
   const pictures = scene.pictures.map((picture) => pictureRow(picture, scene.images));
   const features = scene.features.map((feature) => featureChart(feature, trace, axes));
   if (scene.features[0]?.expected) features.splice(1, 0, errorChart(scene.features[0], trace, axes));

@@ -23,7 +23,6 @@ export function nearnessChart(settings) {
     if (nearness) drawn.show({ x, steps, values: [nearness, steps.map(() => 1)] });
   }
 
-  drawn.element.hidden = true;
   return { ...drawn, show };
 }
 
@@ -47,6 +46,5 @@ export function surpriseChart(settings) {
     drawn.show({ x, steps, values: [predicted(kl), predicted(kl_bound)] });
   }
 
-  drawn.element.hidden = true;
   return { ...drawn, show };
 }
