@@ -9,7 +9,10 @@ _STATIC = Path(__file__).parent / "static"
 
 MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 FILES = {path.relative_to(_STATIC).as_posix(): path for path in _STATIC.rglob("*") if path.suffix in MEDIA_TYPES}
-STYLESHEETS = ("vendor/uPlot.min.css", "styles/base.css", "styles/controls.css", "styles/lists.css", "styles/scene.css")
+STYLESHEETS = (
+    "vendor/uPlot.min.css",
+    *(f"styles/{name}.css" for name in ("base", "controls", "lists", "scene", "narrow")),
+)
 UPLOT = "vendor/uPlot.iife.min.js"
 
 
