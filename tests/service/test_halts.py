@@ -212,3 +212,9 @@ def test_search_finds_what_the_list_shows(service, agent):
     assert found(q="halted by tester") == found(q="stopped") == [ordered]
     assert found(q="2023-11-14 22:13") == found(q="2023-11-15 00:13:20", utc_offset=120) == [lost]
     assert found(q="2023-11-14", utc_offset=120) == []
+
+
+def test_search_finds_a_halt_for_failed_attempts_by_its_cause(service, agent):
+    with RawAgent(service, agent, halts=[Claim(f"c{agent}", "task", "the attempt failed", 1_700_000_000)]) as raw:
+        raw.socket.close()
+    assert service.get("/v1/halts/search", agent=agent, q="task")["total"] == 1

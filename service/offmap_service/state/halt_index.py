@@ -52,6 +52,7 @@ _SHOWN_AS = {
     "unreachable": "unreachable: the agent and the service lost contact",
     "invalid": "invalid: a step could not be checked",
     "operator": "operator: halted by",
+    "task": "task",
     "real": "real change",
     "false": "false alarm",
     "take_over": "taken over",
