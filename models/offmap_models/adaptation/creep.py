@@ -57,7 +57,7 @@ def find_creep(
             creeping = np.flatnonzero(_rises_steadily(run) & (run[-1] - run[0] > least_rise))
             for index in creeping[np.argsort(run[-1, creeping] - run[0, creeping])].tolist():
                 if feature := features[index]:
-                    found[agent, feature] = _creep(agent, feature, days[start:], run[:, index])
+                    found[agent, feature] = _creep(agent, feature, days[start:], np.minimum(run[:, index], 1))
     return sorted(found.values(), key=lambda creep: -creep.levels[-1])
 
 
@@ -76,6 +76,9 @@ def _daily_change(own: Array, others: Sequence[Array]) -> Array:
     Some change far more than others, which the same statistic of other agents shows. A lone agent has only its other
     statistics to go by.
     """
+    # On a day when most episodes were halted, the peaks of every other joint fell because they were cut short.
+    calm = own[(own < 1).all(1)]
+    own = calm if len(calm) > 1 else own
     changes = np.abs(np.diff(own, axis=0))
     as_other_statistics = np.quantile(changes / np.maximum(own[1:], 1e-9), 0.75) * own.min(0)
     as_other_agents = [np.abs(np.diff(each, axis=0)).mean(0) for each in others]
@@ -83,11 +86,15 @@ def _daily_change(own: Array, others: Sequence[Array]) -> Array:
 
 
 def _by_day(times: Array, ratios: Array) -> tuple[Array, Array]:
-    """The latest days that have enough records, and each one's median ratios."""
+    """The latest days that have enough records, and each one's median ratios.
+
+    A median cannot pass the limit, so from there a level rises with the share of the episodes that reached it.
+    """
     each = (times // _SECONDS_A_DAY).astype(int)
     days, counts = np.unique(each, return_counts=True)
     days = days[counts >= _FEWEST_RECORDS][-_MOST_DAYS:]
-    return days, np.array([np.median(ratios[each == day], axis=0) for day in days])
+    daily = (ratios[each == day] for day in days)
+    return days, np.array([np.median(own, axis=0) + np.maximum((own >= 1).mean(0) - 0.5, 0) for own in daily])
 
 
 def _creep(agent: str, feature: str, days: Array, medians: Array) -> Creep:

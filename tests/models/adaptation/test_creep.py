@@ -47,6 +47,19 @@ def test_a_joint_is_still_named_once_its_halts_cut_its_episodes_short():
     assert (creep.agent, creep.days[-1]) == ("arm-3", "2024-10-08")
 
 
+@pytest.mark.parametrize("days", [4, 5])
+def test_fast_wear_stays_named_while_most_of_its_episodes_are_halted(days):
+    def named(levels):
+        agents, times, ratios, features = fleet(0, days, lambda agent, day: np.where(agent == 3, levels[day], 1))
+        # The earlier a halt comes, the lower the other peaks of its episode stay.
+        worn = np.array(agents) == "arm-3"
+        ratios[worn, :2] /= np.maximum(ratios[worn, 3:4], 1) ** 2
+        return [(creep.agent, creep.feature) for creep in find_creep(agents, times, ratios, features)]
+
+    assert named(np.array([1, 1.4, 3.3, 5, 7])) == [("arm-3", "elbow")]
+    assert named(np.array([1, 1, 4, 4, 4])) == []
+
+
 def test_two_days_or_none_show_nothing():
     assert find_creep(*fleet(0, 2, lambda agent, day: 3.0**day)) == []
     assert find_creep([], np.zeros(0), np.zeros((0, 5)), FEATURES) == []
