@@ -21,8 +21,6 @@ _FEATURE_SCALE = 0.25
 class Codec(nn.Module, ABC):
     """Whole observations to embeddings, and states back to observations in the environment's units."""
 
-    embedding_size: int
-
     @abstractmethod
     def fit_scales(self, observation: Mapping[str, Tensor]) -> None: ...
 
@@ -77,11 +75,11 @@ class Coders(Codec):
     def __init__(self, spaces: Spaces, config: RSSMConfig) -> None:
         super().__init__()
         keys = spaces.observations
-        self._names = list(keys)
         self._images = [name for name, key in keys.items() if key.kind == "image"]
         self._widths = {name: key.width for name, key in keys.items() if key.kind != "image"}
+        self._scales = {name: Scale(key) for name, key in keys.items()}
         # Lists, because key names may hold dots, which module names may not.
-        self.scales = nn.ModuleList(Scale(key) for key in keys.values())
+        self.scales = nn.ModuleList(self._scales.values())
         patches = config.images == "patch"
         encoders = [(PatchEncoder if patches else ConvEncoder)(config, keys[name].shape) for name in self._images]
         self.image_encoders = nn.ModuleList(encoders)
@@ -95,17 +93,12 @@ class Coders(Codec):
             self.vector_decoder = mlp(config, features, config.mlp_units, config.mlp_layers, width)
             self.embedding_size += config.mlp_units
 
-    def _scale(self, name: str) -> Scale:
-        scale = self.scales[self._names.index(name)]
-        assert isinstance(scale, Scale)
-        return scale
-
     def fit_scales(self, observation: Mapping[str, Tensor]) -> None:
-        for name in self._names:
-            self._scale(name).fit(observation[name])
+        for name, scale in self._scales.items():
+            scale.fit(observation[name])
 
     def prepare(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        scaled = {name: self._scale(name)(observation[name]) for name in self._names}
+        scaled = {name: scale(observation[name]) for name, scale in self._scales.items()}
         for name, encoder in zip(self._images, self.image_encoders, strict=True):
             assert isinstance(encoder, PatchEncoder | ConvEncoder)
             scaled[name] = encoder.cut(scaled[name])
@@ -125,7 +118,7 @@ class Coders(Codec):
         if self._widths:
             parts = self.vector_decoder(features).split(list(self._widths.values()), -1)
             scaled |= dict(zip(self._widths, parts, strict=True))
-        return {name: self._scale(name).undo(value) for name, value in scaled.items()}
+        return {name: self._scales[name].undo(value) for name, value in scaled.items()}
 
     def error(self, features: Tensor, observation: Mapping[str, Tensor]) -> Tensor:
         errors = []

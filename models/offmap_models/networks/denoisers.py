@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, pad, silu
 
-from offmap_models.networks.observation_grids import Tiling
+from offmap_models.networks.images import Tiling
 from offmap_models.networks.residual import ResidualBlock, convolution, group_norm
 
 SIGMA_DATA = 0.5

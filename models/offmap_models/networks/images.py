@@ -18,14 +18,28 @@ TILE = 8
 _CONV_SIDE = 64
 
 
-def _padded(images: Tensor, shape: tuple[int, ...], height: int, width: int) -> Tensor:
-    if shape[:2] == (height, width):
-        return images
-    return pad(images, (0, 0, 0, width - shape[1], 0, height - shape[0]))
+class Tiling:
+    """Cuts planes of one shape into [batch, count, size], in reading order. Tiles at the far edges are padded."""
 
+    def __init__(self, shape: tuple[int, ...], height: int, width: int) -> None:
+        self.shape, self._height, self._width = shape, height, width
+        self.rows, self.columns = math.ceil(shape[0] / height), math.ceil(shape[1] / width)
+        self.count, self.size = self.rows * self.columns, height * width * shape[2]
+        self._padding = (0, 0, 0, self.columns * width - shape[1], 0, self.rows * height - shape[0])
 
-def _cropped(images: Tensor, shape: tuple[int, ...], height: int, width: int) -> Tensor:
-    return images if shape[:2] == (height, width) else images[:, : shape[0], : shape[1]]
+    def padded(self, plane: Tensor) -> Tensor:
+        return pad(plane, self._padding) if any(self._padding) else plane
+
+    def cropped(self, plane: Tensor) -> Tensor:
+        return plane[:, : self.shape[0], : self.shape[1]] if any(self._padding) else plane
+
+    def cut(self, plane: Tensor) -> Tensor:
+        strips = self.padded(plane).reshape(-1, self._height, self.columns, self._width * self.shape[2])
+        return strips.transpose(1, 2).reshape(-1, self.count, self.size)
+
+    def join(self, tiles: Tensor) -> Tensor:
+        strips = tiles.reshape(-1, self.columns, self._height, self._width * self.shape[2]).transpose(1, 2)
+        return self.cropped(strips.reshape(-1, self.rows * self._height, self.columns * self._width, self.shape[2]))
 
 
 class PatchEncoder(nn.Module):
@@ -33,18 +47,15 @@ class PatchEncoder(nn.Module):
 
     def __init__(self, config: RSSMConfig, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self._shape = shape
-        self._rows, self._columns = math.ceil(shape[0] / TILE), math.ceil(shape[1] / TILE)
-        self._mixed = self._rows * self._columns * config.image_depth
+        self._tiling = Tiling(shape, TILE, TILE)
+        self._mixed = self._tiling.count * config.image_depth
         self.outputs = config.hidden
-        self.tile = nn.Sequential(nn.Linear(TILE * TILE * shape[2], config.image_depth), nn.ReLU())
+        self.tile = nn.Sequential(nn.Linear(self._tiling.size, config.image_depth), nn.ReLU())
         self.mix = mlp(config, self._mixed, self.outputs, 1)
 
     def cut(self, images: Tensor) -> Tensor:
         """[batch * tiles, a tile's values]."""
-        images = _padded(images, self._shape, self._rows * TILE, self._columns * TILE)
-        line = TILE * self._shape[2]
-        return images.reshape(-1, TILE, self._columns, line).transpose(1, 2).reshape(-1, TILE * line)
+        return self._tiling.cut(images).reshape(-1, self._tiling.size)
 
     def forward(self, tiles: Tensor) -> Tensor:
         embedding: Tensor = self.mix(self.tile(tiles).reshape(-1, self._mixed))
@@ -54,11 +65,10 @@ class PatchEncoder(nn.Module):
 class PatchDecoder(nn.Module):
     def __init__(self, config: RSSMConfig, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self._shape, self._depth = shape, config.image_depth
-        self._rows, self._columns = math.ceil(shape[0] / TILE), math.ceil(shape[1] / TILE)
-        codes = self._rows * self._columns * self._depth
+        self._tiling, self._depth = Tiling(shape, TILE, TILE), config.image_depth
+        codes = self._tiling.count * self._depth
         self.spread = mlp(config, config.deter + config.stoch, config.hidden, 1, codes).append(nn.ReLU())
-        self.tile = nn.Linear(self._depth, TILE * TILE * shape[2])
+        self.tile = nn.Linear(self._depth, self._tiling.size)
         # Start with every ReLU active and the output at the mean image. From a random start, training reaches
         # that image by turning all the ReLUs off, and in a still scene they never recover.
         with torch.no_grad():
@@ -67,16 +77,10 @@ class PatchDecoder(nn.Module):
             self.tile.bias.copy_(-0.5 * self.tile.weight.sum(1))
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.join(self.tiles(features))
-
-    def tiles(self, features: Tensor) -> Tensor:
-        tiles: Tensor = self.tile(self.spread(features).reshape(-1, self._depth))
-        return tiles
+        return self.join(self.tile(self.spread(features).reshape(-1, self._depth)))
 
     def join(self, tiles: Tensor) -> Tensor:
-        height, width, channels = self._rows * TILE, self._columns * TILE, self._shape[2]
-        images = tiles.reshape(-1, self._columns, TILE, TILE * channels).transpose(1, 2)
-        return _cropped(images.reshape(-1, height, width, channels), self._shape, height, width)
+        return self._tiling.join(tiles)
 
     def squared_error(self, features: Tensor, tiles: Tensor) -> Tensor:
         """Each row's squared error. The square is expanded, since decoding images would double an update's time."""
@@ -84,7 +88,7 @@ class PatchDecoder(nn.Module):
         along = torch.addmm(bias @ weight, tiles, weight, alpha=-1)
         errors: Tensor = (codes * torch.addmm(along, codes, weight.T @ weight, beta=2)).sum(1)
         errors = errors + tiles.norm(dim=1).square() - 2 * (tiles @ bias) + bias @ bias
-        return errors.reshape(-1, self._rows * self._columns).sum(1)
+        return errors.reshape(-1, self._tiling.count).sum(1)
 
 
 class ConvEncoder(nn.Module):
@@ -94,7 +98,7 @@ class ConvEncoder(nn.Module):
         super().__init__()
         if max(shape[:2]) > _CONV_SIDE:
             raise InputError(f"this architecture takes images of at most 64x64, not {shape_text(shape[:2])}")
-        self._shape = shape
+        self._tiling = Tiling(shape, _CONV_SIDE, _CONV_SIDE)
         depths = [shape[2], *(config.image_depth << level for level in range(4))]
         self.outputs = depths[-1] * 2 * 2
         self.layers = nn.Sequential()
@@ -105,14 +109,14 @@ class ConvEncoder(nn.Module):
         return images
 
     def forward(self, images: Tensor) -> Tensor:
-        maps: Tensor = self.layers(_padded(images, self._shape, _CONV_SIDE, _CONV_SIDE).permute(0, 3, 1, 2))
+        maps: Tensor = self.layers(self._tiling.padded(images).permute(0, 3, 1, 2))
         return maps.flatten(1)
 
 
 class ConvDecoder(nn.Module):
     def __init__(self, config: RSSMConfig, shape: tuple[int, ...]) -> None:
         super().__init__()
-        self._shape, depth = shape, config.image_depth
+        self._tiling, depth = Tiling(shape, _CONV_SIDE, _CONV_SIDE), config.image_depth
         self.spread = nn.Linear(config.deter + config.stoch, 32 * depth)
         # DreamerV2's first transposed convolution, 5x5 on a 1x1 map, is a linear layer, and faster as one.
         self.grow = nn.Linear(32 * depth, 4 * depth * 5 * 5)
@@ -127,8 +131,7 @@ class ConvDecoder(nn.Module):
         )
 
     def forward(self, features: Tensor) -> Tensor:
-        images = self.layers(self.grow(self.spread(features))).permute(0, 2, 3, 1)
-        return _cropped(images, self._shape, _CONV_SIDE, _CONV_SIDE)
+        return self._tiling.cropped(self.layers(self.grow(self.spread(features))).permute(0, 2, 3, 1))
 
     def squared_error(self, features: Tensor, images: Tensor) -> Tensor:
         errors: Tensor = (self(features) - images).square().flatten(1).sum(1)

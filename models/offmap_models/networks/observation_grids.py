@@ -1,11 +1,10 @@
-"""Observations as normalised 2-D arrays ("planes"), and planes as tiles, for the transformer and the denoisers."""
+"""Observations as normalised 2-D arrays ("planes"), for the transformer and the denoisers."""
 
 import math
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from offmap.spaces import Spaces
 from offmap_models.networks.autoencoder import Scale
@@ -46,26 +45,6 @@ class Planes(nn.Module):
             features = planes[-1].flatten(1) / self._gain
             scaled |= dict(zip(self._widths, features.split(list(self._widths.values()), 1), strict=True))
         return {name: scale.undo(scaled[name]) for name, scale in self._scales.items()}
-
-
-class Tiling:
-    """Cuts planes of one shape into [batch, count, size], in reading order. Tiles at the far edges are padded."""
-
-    def __init__(self, shape: tuple[int, ...], height: int, width: int) -> None:
-        self.shape, self._height, self._width = shape, height, width
-        self.rows, self.columns = math.ceil(shape[0] / height), math.ceil(shape[1] / width)
-        self.count, self.size = self.rows * self.columns, height * width * shape[2]
-        self._padding = (0, 0, 0, self.columns * width - shape[1], 0, self.rows * height - shape[0])
-
-    def cut(self, plane: Tensor) -> Tensor:
-        padded = pad(plane, self._padding) if any(self._padding) else plane
-        strips = padded.reshape(-1, self._height, self.columns, self._width * self.shape[2])
-        return strips.transpose(1, 2).reshape(-1, self.count, self.size)
-
-    def join(self, tiles: Tensor) -> Tensor:
-        strips = tiles.reshape(-1, self.columns, self._height, self._width * self.shape[2]).transpose(1, 2)
-        padded = strips.reshape(-1, self.rows * self._height, self.columns * self._width, self.shape[2])
-        return padded[:, : self.shape[0], : self.shape[1]] if any(self._padding) else padded
 
 
 class TileLinear(nn.Module):

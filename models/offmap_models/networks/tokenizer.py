@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn.functional import mse_loss, normalize, pad
 
 from offmap_models.networks.config import Stored
-from offmap_models.networks.observation_grids import Planes, TileLinear, Tiling
+from offmap_models.networks.images import Tiling
+from offmap_models.networks.observation_grids import Planes, TileLinear
 from offmap_models.networks.residual import ResidualBlock, convolution, group_norm
 
 _GRID = 4
@@ -69,14 +70,12 @@ class ConvCoder(nn.Module):
         self.encoder = nn.Sequential(convolution(shape[2], depth))
         self.decoder = nn.Sequential(convolution(config.token_size, depth))
         for _ in range(_CONV_LEVELS):
-            self.encoder.extend([*self._blocks(depth), convolution(depth, depth, stride=2)])
-            self.decoder.extend([nn.Upsample(scale_factor=2), *self._blocks(depth)])
+            self.encoder.extend(
+                [ResidualBlock(depth, depth), ResidualBlock(depth, depth), convolution(depth, depth, stride=2)]
+            )
+            self.decoder.extend([nn.Upsample(scale_factor=2), ResidualBlock(depth, depth), ResidualBlock(depth, depth)])
         self.encoder.extend([group_norm(depth), nn.SiLU(), convolution(depth, config.token_size)])
         self.decoder.extend([group_norm(depth), nn.SiLU(), convolution(depth, shape[2])])
-
-    @staticmethod
-    def _blocks(depth: int) -> list[nn.Module]:
-        return [ResidualBlock(depth, depth), ResidualBlock(depth, depth)]
 
     def encode(self, plane: Tensor) -> Tensor:
         maps: Tensor = self.encoder(pad(plane.permute(0, 3, 1, 2), self._padding))

@@ -18,7 +18,8 @@ from offmap.spaces import Spaces
 from offmap_models.networks.config import MOST_LAYERS, Layers, Stored
 from offmap_models.networks.denoisers import SIGMA_DATA, TileDenoiser, UNetDenoiser
 from offmap_models.networks.formulas import pp_mare
-from offmap_models.networks.observation_grids import Planes, Tiling
+from offmap_models.networks.images import Tiling
+from offmap_models.networks.observation_grids import Planes
 from offmap_models.worlds.families import gradient_descent
 from offmap_models.worlds.family import Family, Preset
 from offmap_models.worlds.interface import Prediction, Sequences, TrainableWorldModel

@@ -63,7 +63,6 @@ class DreamerCoders(Codec):
         self._others = [name for name in self._keys if name not in self._images]
         self._channels = {name: self._keys[name].shape[2] for name in config.decoded if name in self._images}
         self._widths = {name: self._keys[name].width for name in config.decoded if name in self._others}
-        self.embedding_size = config.embedding_size
         self.image_encoder = build_stack(config.image_encoder)
         self.vector_encoder = build_stack(config.vector_encoder)
         self.image_decoder = build_stack(config.image_decoder)

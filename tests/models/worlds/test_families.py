@@ -12,7 +12,7 @@ from offmap_models import check_world_model
 from offmap_models.detection.budget import Budget
 from offmap_models.monitoring.detector import Detector
 from offmap_models.networks import formulas
-from offmap_models.networks.observation_grids import Tiling
+from offmap_models.networks.images import Tiling
 from offmap_models.storage.model_folder import create_model
 from offmap_models.training.calibration import calibrate
 from offmap_models.worlds import families
