@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,14 +16,14 @@ from offmap_models.adaptation import gate
 from offmap_models.adaptation.measures import feature_spreads, measure
 from offmap_models.adaptation.method import Method
 from offmap_models.adaptation.paired_drill import compare, losses
-from offmap_models.adaptation.planning import Env, Imagination, check_env, intervene
-from offmap_models.adaptation.refitting import copy_of, with_new_network
+from offmap_models.adaptation.planning import Imagination, check_env, intervene
 from offmap_models.adaptation.regimes import Regime, Way, share_out, way_of
 from offmap_models.adaptation.report import REPORT, REPORT_FORMAT, Effect, Report, forgetting
-from offmap_models.adaptation.tuning import Tuner, load_rssm, open_tuner
+from offmap_models.adaptation.tuning import Tuner, copy_of, load_rssm, with_new_network
 from offmap_models.detection.budget import Budget, default_budget, shortfall
 from offmap_models.drills.held_out import drilled, of_folds
 from offmap_models.drills.log_drill import HeldOut
+from offmap_models.drills.playing import Env
 from offmap_models.engines.eager import torch_device
 from offmap_models.logs.episode import Episode
 from offmap_models.monitoring.detector import Detector
@@ -31,6 +32,7 @@ from offmap_models.tasks.fitting import fit_task
 from offmap_models.training.calibration import calibrate_source, calibrate_sources, require_catches
 from offmap_models.training.choice import default_effort
 from offmap_models.training.cross_fitting import Fold
+from offmap_models.training.descent.buffer import Buffer
 from offmap_models.training.effort import Effort
 from offmap_models.training.splitting import between_gaps
 from offmap_models.training.training import check_readable, scratch_folder
@@ -89,7 +91,9 @@ def adapt(
     with scratch_folder(out) as folder:
         name = out.resolve().name
         if way is Way.FINE_TUNE:
-            with open_tuner(parent, regimes, torch_device(device), folder) as tuner:
+            place, buffer = torch_device(device), partial(Buffer, spaces=parent.spaces, folder=folder)
+            with buffer(regimes["old"].training) as old_rows, buffer(regimes["new"].training) as new_rows:
+                tuner = Tuner(parent, regimes, {"old": old_rows, "new": new_rows}, place)
                 made = _fine_tuned(tuner, method, effort or _TUNING_EFFORT, budget, evidence, folder, name)
         elif way is Way.NEW_NETWORK:
             training = regimes["new"].training

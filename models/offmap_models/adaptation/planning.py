@@ -5,9 +5,8 @@ It draws random plans, takes a few steps of the best, and plans again.
 
 from collections.abc import Mapping
 from copy import deepcopy
-from typing import Any, Protocol, TypeAlias
+from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.utils.env_checker import data_equivalence
@@ -18,35 +17,28 @@ from offmap.spaces import Actions, Array, Spaces, Steps
 from offmap_models.adaptation.report import Effect
 from offmap_models.common.progress import tracked
 from offmap_models.common.regression import ridge
+from offmap_models.drills.playing import Env
 from offmap_models.networks.layers import mode
 from offmap_models.training.descent.buffer import Buffer
 from offmap_models.worlds.encoding import InputEncoder
 from offmap_models.worlds.latent import LatentModel
 
-Env: TypeAlias = gym.Env[Any, Any]
 CANDIDATES, HORIZON, COMMITTED, MOST_STEPS = 32, 12, 3, 200
 _READOUT_SEQUENCES, _READOUT_ROWS, _READOUT_RIDGE = 128, 32, 1.0
 
 
-class Foresight(Protocol):
+class Foresight:
+    """This one sees nothing. All plans look alike, so the first is taken: random actions."""
+
     def observe(self, observation: Any, action: Any) -> None:
         """Row 0 has the action None."""
 
     def worth(self, plans: Array) -> Array:
         """The return of each plan, [plans, HORIZON, action dimensions], from here on."""
-
-
-class Blind:
-    """All plans look alike, so the first is taken: random actions."""
-
-    def observe(self, observation: Any, action: Any) -> None:
-        pass
-
-    def worth(self, plans: Array) -> Array:
         return np.zeros(len(plans))
 
 
-class Oracle(Blind):
+class Oracle(Foresight):
     """Tries each plan on a copy of the environment. A copy knows the dynamics, but not the luck to come."""
 
     def __init__(self, env: Env, seed: int) -> None:
@@ -65,7 +57,7 @@ class Oracle(Blind):
         return totals
 
 
-class Imagination:
+class Imagination(Foresight):
     """Rolls the prior forward. Rewards and endings are read off the state by a ridge regression on `logged`.
 
     Reward heads differ between frameworks, and DreamerV2's squashes rewards with tanh, so they would not compare.
@@ -126,7 +118,7 @@ def check_env(env: Env, spaces: Spaces, name: str) -> None:
 
 def intervene(env: Env, models: Mapping[str, Foresight], episodes: int, seed: int) -> dict[str, Effect]:
     """Every condition meets the same starts and chooses among the same plans."""
-    conditions = {**models, "oracle": Oracle(env, seed), "random": Blind()}
+    conditions = {**models, "oracle": Oracle(env, seed), "random": Foresight()}
     seeds = np.random.SeedSequence([seed, 1]).generate_state(episodes).tolist()
     returns = {
         name: np.array([_play(env, foresight, each) for each in seeds])
