@@ -20,7 +20,5 @@ def calibrate(
 
     model = open_model(model_name)
     settings = calibration.settings(logs.as_read_for(model), model.spaces, device=device)
-    for line in calibrating.calibrate(model, logs.find_to_fit(model), out, settings).lines(
-        settings.hz, calibration.agents
-    ):
-        click.echo(line)
+    result = calibrating.calibrate(model, logs.find_to_fit(model), out, settings)
+    click.echo("\n".join(result.lines(settings.hz, calibration.agents)))

@@ -6,7 +6,7 @@ import re
 import shlex
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,23 +20,6 @@ if TYPE_CHECKING:
     from offmap_models.storage.model_folder import Model
 
 Command = Callable[..., None]
-_FLAGS = (
-    "observation_columns",
-    "action_columns",
-    "episode_columns",
-    "ignore_columns",
-    "clock_column",
-    "clock_unit",
-    "action_timing",
-    "action_limits",
-    "lossy_images",
-    "mapping",
-    "failed",
-)
-
-episodes_argument = click.argument(
-    "paths", metavar="EPISODES...", nargs=-1, required=True, type=click.Path(path_type=Path)
-)
 
 
 @dataclass(frozen=True)
@@ -161,8 +144,9 @@ def reader_options(command: Command) -> Command:
     @functools.wraps(command)
     def with_logs(paths: tuple[Path, ...], only_episodes: tuple[range, ...], **others: Any) -> None:
         from offmap_models.logs.episode import Unanswered
+        from offmap_models.logs.options import ReadOptions
 
-        flags = {name: others.pop(name) for name in _FLAGS}
+        flags = {each.name: others.pop(each.name) for each in fields(ReadOptions) if each.name in others}
         try:
             command(logs=Logs(paths + flags["failed"], flags, only_episodes), **others)
         except Unanswered as error:
@@ -175,4 +159,5 @@ def reader_options(command: Command) -> Command:
 
 def episodes(command: Command) -> Command:
     """Adds EPISODES... and the readers' flags, and hands the command one `logs: Logs`."""
-    return episodes_argument(reader_options(command))
+    paths = click.argument("paths", metavar="EPISODES...", nargs=-1, required=True, type=click.Path(path_type=Path))
+    return paths(reader_options(command))

@@ -54,7 +54,5 @@ def train(
     require_free(out)
     named = [key.strip() for listed in keys for key in listed.split(",")]
     settings = calibration.settings(logs, keys=named, **others)
-    for line in training.train(logs.find_in(logs.paths), out, settings, click.echo).lines(
-        settings.hz, calibration.agents
-    ):
-        click.echo(line)
+    result = training.train(logs.find_in(logs.paths), out, settings, click.echo)
+    click.echo("\n".join(result.lines(settings.hz, calibration.agents)))

@@ -1,6 +1,6 @@
 """From halts to catch rates, delays and false-halt rates. Every interval is at 95%."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -80,3 +80,19 @@ def false_halts(fired: Sequence[Array], allowed: int | None) -> FalseHalts:
     halted, count = sum(bool(each.any()) for each in fired), len(fired)
     per_step = float(np.concatenate(fired).mean())
     return FalseHalts(count, halted, allowed, halted / count, share_interval(halted, count), per_step)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
+
+
+def caught_text(catches: Catches) -> str:
+    low, high = catches.caught_interval
+    return f"{catches.caught:.0%} ({100 * low:.0f}-{100 * high:.0f})"
+
+
+def figure(value: float | None, digits: int = 1) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"

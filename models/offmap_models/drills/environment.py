@@ -15,7 +15,16 @@ from offmap.errors import InputError
 from offmap.spaces import Array
 from offmap_models.common.progress import tracked
 from offmap_models.common.user_code import resolve
-from offmap_models.drills.catches import Catches, FalseHalts, catches, false_halts, false_halts_allowed
+from offmap_models.drills.catches import (
+    Catches,
+    FalseHalts,
+    catches,
+    caught_text,
+    false_halts,
+    false_halts_allowed,
+    figure,
+    table,
+)
 from offmap_models.drills.faults.environments import FAULTS, GRADED_FAULTS, Fault, OwnFault, measure_spreads
 from offmap_models.drills.playing import Env, Policy, play
 from offmap_models.drills.trials import Trial, firings, first_halt, trial
@@ -38,10 +47,7 @@ class Outcome:
 
     def as_text(self) -> str:
         header = ["Novelty", "Episodes", "Caught (interval)", "Delay", "with misses", "Halted before onset"]
-        lines = [[*header, "Terminated", "Halted first", "Steps ahead"], *map(self._line, self.novelties)]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        lines.insert(1, ["-" * width for width in widths])
-        table = "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
+        header += ["Terminated", "Halted first", "Steps ahead"]
         halts, allowed = self.nominal.false_halts, self.nominal.false_halts_allowed
         text = f"false halts: {halts} of {self.nominal.nominal_episodes} nominal episodes"
         if allowed is not None:
@@ -50,17 +56,15 @@ class Outcome:
         if ended := self.terminations.get("nominal"):
             halted = sum(ahead is not None for ahead in ended)
             text = f"{len(ended)} nominal episodes terminated, and {halted} of them were halted\n{text}"
-        return table + text
+        return table(header, map(self._line, self.novelties)) + text
 
-    def _line(self, name: str) -> list[str]:
+    def _line(self, name: str) -> list[object]:
         if (result := self.novelties[name]) is None:
             return [name, "0", "never took effect", *"------"]
-        (low, high), ended = result.caught_interval, self.terminations.get(name, [])
-        caught = f"{result.caught:.0%} ({100 * low:.0f}-{100 * high:.0f})"
-        delays = "-" if result.delay is None else f"{result.delay:.1f}", f"{result.charged_delay:.1f}"
+        ended, delays = self.terminations.get(name, []), map(figure, (result.delay, result.charged_delay))
         ahead = sorted(steps for steps in ended if steps)
         warning = f"{np.median(ahead):g} ({ahead[0]}-{ahead[-1]})" if ahead else "-"
-        return [name, str(result.episodes), caught, *delays, *map(str, (result.early, len(ended), len(ahead))), warning]
+        return [name, result.episodes, caught_text(result), *delays, result.early, len(ended), len(ahead), warning]
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,7 @@ class Drill:
 
     def _scored(self, name: str, trials: Iterable[Trial], count: int) -> Iterator[tuple[Trial, Array]]:
         played, scored = tee(trials)
-        return iter(tracked(zip(played, firings(self.detector, scored), strict=True), name, count))
+        return tracked(zip(played, firings(self.detector, scored), strict=True), name, count)
 
     def _nominal(self, env: Env, episodes: int) -> tuple[FalseHalts, list[int | None]]:
         fired, ended = [], []

@@ -110,12 +110,13 @@ _PHYSICS["quadruped"] |= {
     "HeavyTorso": (partial(_torso_density, 1.5), _LATE_ONSET),
 }
 _PHYSICS["humanoid"] |= {"WeakMotors": (partial(_motor_strength, 0.8, ""), _LATE_ONSET)}
-_NOISE = {"LowNoise": 5, "HighNoise": 30}
+# As strengths of `Noise`: 5 and 30 grey levels.
+_NOISE = {"LowNoise": 0.5, "HighNoise": 3}
 
 
 def make(domain: str, novelty: str | None = None) -> gym.Env[Any, Any]:
     if novelty in _NOISE:
-        return Noise(Control(domain), _LATE_ONSET, pixels=_NOISE[novelty])
+        return Noise(Control(domain), _LATE_ONSET, strength=_NOISE[novelty])
     return Control(domain, *(_PHYSICS[domain][novelty] if novelty else ()))
 
 

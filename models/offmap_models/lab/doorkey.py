@@ -116,19 +116,16 @@ class LavaGap(_Novelty):
 class DoorGone(_Novelty):
     """Where the door was there is empty space."""
 
-    def change_layout(self) -> list[Cell]:
-        door = cast(Cell, find(self.world, Door))
-        self.world.grid.set(*door, None)
-        return [door]
-
-
-class KeyGone(_Novelty):
-    """Where the key was there is empty space."""
+    gone: type = Door
 
     def change_layout(self) -> list[Cell]:
-        key = cast(Cell, find(self.world, Key))
-        self.world.grid.set(*key, None)
-        return [key]
+        cell = cast(Cell, find(self.world, self.gone))
+        self.world.grid.set(*cell, None)
+        return [cell]
+
+
+class KeyGone(DoorGone):
+    gone = Key
 
 
 class FakeGoal(_Novelty):

@@ -120,11 +120,8 @@ class Route:
         else:
             beyond = ((np.array([-own, own]) - usual.edges) / usual.leeways).max(0)
             errors = (own - centre) / spread - means[stage]
-            index = int(
-                np.argmax(
-                    beyond if score == "out_of_range" else errors * (errors @ whiteners[stage].T @ whiteners[stage])
-                )
-            )
+            shares = errors * (errors @ whiteners[stage].T @ whiteners[stage])
+            index = int(np.argmax(beyond if score == "out_of_range" else shares))
             score, observed = "off_course", own[index]
         return Cause(score, int(features[index]), float(observed), float((centre + spread * means[stage])[index]))
 

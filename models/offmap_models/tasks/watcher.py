@@ -159,10 +159,8 @@ class Watcher:
             for number, task in self.tasks.items()
             for feature, place in task.contacts.excuses
         }
-        places, columns = (
-            np.array(list(excuses), int),
-            floats([[own == each for own in scored_features] for each in excuses.values()]),
-        )
+        places = np.array(list(excuses), int)
+        columns = floats([[own == each for own in scored_features] for each in excuses.values()])
 
         def excuse(states: Array, scores: Array) -> None:
             if excuses:

@@ -104,20 +104,8 @@ class Fault(gym.Wrapper[Any, Any, Any, Any]):
 class Noise(Fault):
     """Gaussian noise on every sensor: a tenth of a feature's nominal deviation, or 10 grey levels."""
 
-    def __init__(
-        self,
-        env: gym.Env[Any, Any],
-        start: int,
-        spreads: Mapping[str, Array] | None = None,
-        pixels: float = 10,
-        *,
-        strength: float = 1,
-    ) -> None:
-        super().__init__(env, start, spreads, strength=strength)
-        self._pixels = pixels
-
     def sense(self, name: str, value: Array) -> Array:
-        noisy: Array = value + self.size(name, self._pixels, 0.1) * self.rng.normal(0, self.strength, value.shape)
+        noisy: Array = value + self.size(name, 10, 0.1) * self.rng.normal(0, self.strength, value.shape)
         return noisy
 
 

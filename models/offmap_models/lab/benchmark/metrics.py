@@ -16,7 +16,7 @@ from offmap_models.drills.catches import (
     mean_interval,
 )
 from offmap_models.drills.trials import first_halt
-from offmap_models.lab.benchmark.methods import Decided, methods
+from offmap_models.lab.benchmark.methods import methods
 from offmap_models.lab.benchmark.paper import published
 from offmap_models.lab.benchmark.playing import NOMINAL
 from offmap_models.lab.benchmark.scores import Scores
@@ -63,9 +63,7 @@ def evaluate(scores: Scores, rate: float) -> Iterator[Row]:
         usual = np.sort(np.concatenate([each.score[1:] for each in fresh]))
         for novelty in suite.novelties:
             episodes = scores.groups[novelty]
-            pairs: list[tuple[Decided, Array]] = [
-                (decided, episode.novel) for decided, episode in zip(method.decide(episodes), episodes, strict=True)
-            ]
+            pairs = list(zip(method.decide(episodes), (episode.novel for episode in episodes), strict=True))
             halts, areas = [first_halt(each.fired) for each, _ in pairs], [auc(d.score[n], usual) for d, n in pairs]
             paper_delay, paper_auc = published(suite.name, novelty, method.name, facts.arch)
             yield Row(

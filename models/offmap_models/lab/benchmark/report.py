@@ -10,7 +10,7 @@ import msgspec
 
 from offmap.errors import InputError
 from offmap.files import write_atomically
-from offmap_models.drills.catches import Catches
+from offmap_models.drills.catches import caught_text, figure, table
 from offmap_models.lab.benchmark.metrics import Row, evaluate, labeller
 from offmap_models.lab.benchmark.plots import plot_catches, plot_divergences
 from offmap_models.lab.benchmark.scores import SCORES_FILE, Facts, Scores
@@ -47,44 +47,24 @@ def write_report(paths: Sequence[Path], rate: float, out: Path) -> str:
         raise InputError("these runs hold only further training seeds: name the first seed's too")
     tables = [_summary(rows), _cells(rows), *([_seeds(rows, repeats)] if repeats else []), _environments(facts, rows)]
     text = "\n".join(tables)
-    write_atomically(out / "novelty.json", json_lines(map(_flat, rows + repeats)))
+    write_atomically(out / "novelty.json", b"[\n" + b",\n".join(map(_json_line, rows + repeats)) + b"\n]\n")
     write_atomically(out / "novelty.md", text.encode())
     plot_catches(rows, out / "caught.png")
     plot_divergences(facts, out / "divergences.png")
     return text
 
 
-def _flat(row: Row) -> dict[str, Any]:
+def _json_line(row: Row) -> bytes:
+    """Each row has a line of its own, so that two runs can be compared by `diff`."""
     fields = asdict(row).items()
-    return {k: v for name, value in fields for k, v in (value if isinstance(value, dict) else {name: value}).items()}
-
-
-def json_lines(rows: Iterable[dict[str, Any]]) -> bytes:
-    """A JSON list with a row on each line, so that two runs can be compared by `diff`."""
-    lines = (msgspec.json.encode({name: _rounded(value) for name, value in row.items()}) for row in rows)
-    return b"[\n" + b",\n".join(lines) + b"\n]\n"
+    flat = {k: v for name, value in fields for k, v in (value if isinstance(value, dict) else {name: value}).items()}
+    return msgspec.json.encode({name: _rounded(value) for name, value in flat.items()})
 
 
 def _rounded(value: Any) -> Any:
     if isinstance(value, tuple):
         return [_rounded(each) for each in value]
     return round(value, 5) if isinstance(value, float) else value
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, ["-" * width for width in widths])
-    return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
-
-
-def caught_text(catches: Catches) -> str:
-    low, high = catches.caught_interval
-    return f"{catches.caught:.0%} ({100 * low:.0f}-{100 * high:.0f})"
-
-
-def figure(value: float | None, digits: int = 1) -> str:
-    return "-" if value is None else f"{value:.{digits}f}"
 
 
 def _grouped(rows: Iterable[Row], key: Callable[[Row], Key]) -> dict[Key, list[Row]]:

@@ -23,14 +23,7 @@ from offmap_models.lab.baselines.distances import FrameDifference, NearestNeighb
 from offmap_models.lab.baselines.pedm import PEDM
 from offmap_models.lab.baselines.riqn import RIQN
 from offmap_models.lab.benchmark.playing import CALIBRATION, NOMINAL, NOVEL_COLUMN, TRAINING
-from offmap_models.lab.benchmark.scores import (
-    SCORES_FILE,
-    SCORES_FORMAT,
-    Facts,
-    Scored,
-    Scores,
-    storable,
-)
+from offmap_models.lab.benchmark.scores import SCORES_FILE, SCORES_FORMAT, Facts, Scored, Scores, storable
 from offmap_models.lab.benchmark.suites import Suite
 from offmap_models.loading.open_model import open_model
 from offmap_models.logs.episode import Episode

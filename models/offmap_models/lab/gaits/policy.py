@@ -33,10 +33,8 @@ class Gait:
         return (np.tanh(action) if self.layers[1:] else action) + rng.normal(0, self.noise, len(action))
 
     def save(self, body: str) -> None:
-        arrays = {f"layer{i}": layer for i, layer in enumerate(self.layers)} | {
-            "pace": [self.pace],
-            "noise": [self.noise],
-        }
+        layers = {f"layer{i}": layer for i, layer in enumerate(self.layers)}
+        arrays = layers | {"pace": [self.pace], "noise": [self.noise]}
         save_file({name: np.array(array, np.float32, order="C") for name, array in arrays.items()}, _path(body))
 
     @classmethod

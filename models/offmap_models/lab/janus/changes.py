@@ -55,14 +55,10 @@ def _scores(scorer: Scorer, policy: Array, slip: Array, uniforms: Array) -> list
     """Each episode's scores, [rows, channels]."""
     episodes = np.arange(len(uniforms))
     rows = [(episodes, np.zeros(len(uniforms)), np.full(len(uniforms), START))]
-    rows += [
-        (step.running, step.actions, step.following) for step in walk(policy[None], slip[None], 0 * episodes, uniforms)
-    ]
-    states = np.zeros((len(uniforms), scorer.state_size), np.float32)
-    scores, lengths = (
-        np.zeros((len(uniforms), MAX_STEPS + 1, len(scorer.names)), np.float32),
-        np.zeros(len(uniforms), int),
-    )
+    walked = walk(policy[None], slip[None], 0 * episodes, uniforms)
+    rows += [(step.running, step.actions, step.following) for step in walked]
+    states, lengths = np.zeros((len(uniforms), scorer.state_size), np.float32), np.zeros(len(uniforms), int)
+    scores = np.zeros((len(uniforms), MAX_STEPS + 1, len(scorer.names)), np.float32)
     for row, (running, actions, observations) in enumerate(rows):
         steps = SPACES.pack_rows({"state": observations}, actions, first=False)
         scored = scorer.score(states[running], steps, np.full(len(running), row))

@@ -49,18 +49,12 @@ class RegimeGrid(gym.Env[Any, Any]):
     `slip_seed` draws the four regimes. `reset(options={"regime": k})` goes to regime k; `info["regime"]` names it.
     """
 
-    def __init__(
-        self,
-        regime: int = 0,
-        episodes_per_regime: int | None = None,
-        slip_seed: int = 42,
-        concentration: Sequence[float] = FLAT,
-    ) -> None:
+    def __init__(self, regime: int = 0, episodes_per_regime: int | None = None, slip_seed: int = 42) -> None:
         if episodes_per_regime is not None and episodes_per_regime < 1:
             raise InputError(f"episodes_per_regime must be at least 1, not {episodes_per_regime}")
         self.observation_space = gym.spaces.Discrete(STATES)
         self.action_space = gym.spaces.Discrete(ACTIONS)
-        self.slips = draw_slips(slip_seed, concentration)
+        self.slips = draw_slips(slip_seed)
         self._period, self._state = episodes_per_regime, START
         self._enter(regime)
 
