@@ -73,7 +73,7 @@ class Key:
             with opened(io.BytesIO(value)) as image:
                 size = (image.height, image.width)
                 if size in sizes:
-                    return np.asarray(image.convert("RGB") if self.shape[2] == 3 else image)
+                    return np.asarray(image.convert("RGB") if self.shape[2] == 3 and image.mode != "RGB" else image)
         except (OSError, SyntaxError, ValueError) as error:
             raise InputError(f"{what} holds bytes that are not a whole JPEG or PNG file") from error
         raise InputError(f"{what} is {shape_text(size)} pixels, but the model takes {shape_text(sizes[0])}")

@@ -143,7 +143,7 @@ def _refitted(child: Model, regimes: Mapping[str, Regime], budget: Budget) -> _M
         size = sum(run.steps.nbytes for runs in own for run in runs)
         stride = 1 + max(sum(map(len, own)) // _MOST_REPORTED, size // _MOST_REPORTED_BYTES)
         held_out[name] = of_folds(
-            child, [Fold(fold.fits, runs[::stride]) for fold, runs in zip(folds, own, strict=True)]
+            child, [Fold(fold.fits, runs[::stride]) for fold, runs in zip(folds, own, strict=True)], made.engine
         )
     return _Made(child, held_out, None, {})
 

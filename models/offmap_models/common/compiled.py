@@ -7,6 +7,7 @@ compiled for those alone, so that no later call, such as the first with a larger
 import hashlib
 import inspect
 import logging
+import threading
 from collections.abc import Callable
 from functools import cache, wraps
 from pathlib import Path
@@ -19,6 +20,7 @@ from offmap.spaces import Array
 
 logger = logging.getLogger(__name__)
 Arguments = ParamSpec("Arguments")
+_COMPILING = threading.Lock()
 # Sums may be reordered, so that they use vector instructions. NaN and infinity behave as in NumPy.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "fastmath": {"contract", "reassoc"}}
 
@@ -55,7 +57,8 @@ def compiled(function: Callable[Arguments, None]) -> Callable[Arguments, None]:
 
         signature = tuple(_numba_type(each.annotation) for each in inspect.signature(function).parameters.values())
         try:
-            return _through_cache(function, signature)
+            with _COMPILING:
+                return _through_cache(function, signature)
         except Exception as error:
             # A cache that cannot be read or written only costs a compilation.
             logger.debug("%s is compiled without its cache: %r", function.__name__, error)

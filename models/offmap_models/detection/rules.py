@@ -9,7 +9,6 @@ import msgspec
 
 from offmap.errors import InputError
 from offmap.spaces import Array
-from offmap_models.detection.blame import Blame
 from offmap_models.detection.calibrated_rule import CalibratedRule
 from offmap_models.detection.page_hinkley import MEMORY_SIZE, PageHinkley
 
@@ -20,9 +19,6 @@ class Rule(Protocol):
 
     def update(self, memory: Array, scores: Array, rows: Array) -> tuple[Array, Array]:
         """The next memories, and for each agent whether the rule fires."""
-
-    def blame(self, memory: Array, scores: Array, row: int) -> Blame:
-        """For one agent, given its memory after the step."""
 
 
 def _column(names: Sequence[str], score: str, rule: str, lack: str) -> int:
@@ -44,9 +40,6 @@ class KLBound:
     def update(self, memory: Array, scores: Array, rows: Array) -> tuple[Array, Array]:
         return memory, (scores[:, self._kl] > scores[:, self._bound]) & (rows > 0)
 
-    def blame(self, memory: Array, scores: Array, row: int) -> Blame:
-        return Blame("kl", f"is {scores[self._kl]:.3g}, above its bound of {scores[self._bound]:.3g}")
-
 
 class PPMare:
     """A fixed limit on PP-Mare, from row 1 on."""
@@ -56,13 +49,10 @@ class PPMare:
     def __init__(self, names: Sequence[str], limit: float) -> None:
         self.name = f"pp-mare:{limit:g}"
         self._column = _column(names, "pp_mare", "pp-mare", "decoder")
-        self._limit = limit
+        self.limit = limit
 
     def update(self, memory: Array, scores: Array, rows: Array) -> tuple[Array, Array]:
-        return memory, (scores[:, self._column] > self._limit) & (rows > 0)
-
-    def blame(self, memory: Array, scores: Array, row: int) -> Blame:
-        return Blame("pp_mare", f"is {scores[self._column]:.3g}, above the limit of {self._limit:g}")
+        return memory, (scores[:, self._column] > self.limit) & (rows > 0)
 
 
 class PageHinkleyRule:
@@ -75,18 +65,11 @@ class PageHinkleyRule:
         changed = ",".join(f"{name}={value}" for name, value in asdict(test).items() if value != usual[name])
         self.name = f"page-hinkley:{changed}".removesuffix(":")
         self._column = _column(names, "kl", "page-hinkley", "latent state")
-        self._test = test
+        self.test = test
 
     def update(self, memory: Array, scores: Array, rows: Array) -> tuple[Array, Array]:
-        memory = self._test.advance(memory, scores[:, self._column])
-        return memory, self._test.signals(memory)
-
-    def blame(self, memory: Array, scores: Array, row: int) -> Blame:
-        return Blame(
-            "kl",
-            f"is {scores[self._column]:.3g} and has drifted from its mean "
-            f"(Page-Hinkley {self._test.statistic(memory[None])[0]:.1f}, threshold {self._test.threshold:g})",
-        )
+        memory = self.test.advance(memory, scores[:, self._column])
+        return memory, self.test.signals(memory)
 
 
 def choose_rule(text: str | None, names: Sequence[str], calibrated: CalibratedRule | None) -> Rule | None:

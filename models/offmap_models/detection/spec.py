@@ -33,3 +33,8 @@ class ScoreSpec:
     """Each group of scores has an equal share of the budget, and a level of its own."""
     margin: float = 1.0
     """Its limit is this many times wider than the logs ask for, because it differs from one day to the next."""
+
+    @property
+    def general(self) -> bool:
+        """Whether it is of the whole observation, as `kl` is, and so names no cause."""
+        return not (self.key or self.side or self.statistic)

@@ -10,7 +10,6 @@ from offmap_models.detection.spec import ScoreSpec
 from offmap_models.diagnosis.actions import mistaken_for, surprises
 from offmap_models.diagnosis.heat import focused, heat, peak
 from offmap_models.diagnosis.palette import Palettes, has_neighbourhoods, new_colours, strange_places
-from offmap_models.scores.bound import EXCESS
 from offmap_models.scores.patches import per_pixel
 from offmap_models.scores.scorer import Scorer
 
@@ -50,7 +49,7 @@ def locate(
 
     Either the picture is strange in itself, or it does not follow from the step before. `actions` has their names.
     """
-    if not (spec.summed or spec.name == EXCESS) or (spec.side and not spec.key):
+    if not (spec.general or (spec.summed and spec.key)):
         return None
     side, drawn = spec.side or "prior", scorer.pictures(states, steps, np.array([row == 0]))
     keys = [key for key in drawn.get(side, {}) if spaces.observations[key].kind == "image" and spec.key in (None, key)]

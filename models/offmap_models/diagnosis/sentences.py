@@ -52,6 +52,10 @@ _WORDS = {
         "{feature} has been off for about {duration}: it reads {observed}, where good cycles have {expected}",
         "Look for a collision, a stop, or a lost or added load.",
     ),
+    "strayed": _Words(
+        "{feature} has left the level that it kept: it reads {observed}, and had been at about {expected}",
+        "Look for lost power, a leak or overheating, then check that sensor.",
+    ),
     "effort": _Words(
         "{feature} has had to be set otherwise than usual for the same motion, for about {duration}",
         "Look for a damaged or weak motor, or an added load.",

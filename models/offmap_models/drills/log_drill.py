@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import accumulate, islice
 from typing import NamedTuple
 from zlib import crc32
 
@@ -11,7 +11,7 @@ import numpy as np
 from offmap.protocol.finding import Finding
 from offmap.protocol.step_data import as_sent
 from offmap.spaces import Array, Steps
-from offmap_models.common.progress import tracked
+from offmap_models.common.threads import threaded
 from offmap_models.drills.faults.joints import offset
 from offmap_models.drills.faults.staging import Fault, Stage, Staged
 from offmap_models.monitoring.detector import Detector
@@ -20,7 +20,7 @@ from offmap_models.scores.features import feature_names
 
 _GROUP_BYTES = 256 << 20
 _WIDTH, _FRAMES_AT_ONCE = 128, 6
-# A trial is scored to its end, to know it under other limits too. Pictures are slow, so there this far past a limit.
+# Pictures are slow, so a stored trial with them ends this far past a limit.
 _FOLLOWED_WITH_IMAGES = 2.5
 _OFFSET_SHARES = 2.0 ** np.arange(-10, 5)
 _OFFSET_TRIALS, _OFFSET_MISSES = 5, 1
@@ -84,19 +84,33 @@ def stage_faults(
 
 
 def drill(
-    held_out: Sequence[HeldOut], stage: Stage, faults: Mapping[str, Fault], repeats: int = 1, seed: int = 0
+    held_out: Sequence[HeldOut],
+    stage: Stage,
+    faults: Mapping[str, Fault],
+    repeats: int = 1,
+    seed: int = 0,
+    stored: bool = False,
 ) -> Drill:
+    """A drill that is `stored` scores each trial past its halt, so that its result is known under other limits too."""
     result, by_fault = Drill(stage.spaces.rate), {name: list[Trial]() for name in faults}
     groups = [(detector, group) for detector, episodes in held_out for group in _groups(episodes, 2 * repeats)]
-    for detector, group in tracked(groups, "drilling"):
+    firsts = list(accumulate((len(group) for _, group in groups), initial=0))
+    images = any(key.kind == "image" for key in stage.spaces.observations.values())
+    followed_to = (_FOLLOWED_WITH_IMAGES if images else np.inf) if stored else 0
+
+    def run(number: int) -> tuple[list[int | None], list[tuple[str, Trial]]]:
+        detector, group = groups[number][0], list(map(np.ascontiguousarray, groups[number][1]))
         staged = [
-            stage_faults(stage, steps, faults, repeats, [seed, result.episodes + i]) for i, steps in enumerate(group)
+            stage_faults(stage, steps, faults, repeats, [seed, i]) for i, steps in enumerate(group, firsts[number])
         ]
-        halted, trials = run_trials(detector, group, [[each for _, each in own] for own in staged])
-        for (name, _), trial in zip((pair for own in staged for pair in own), trials, strict=True):
+        halted, trials = run_trials(detector, group, [[each for _, each in own] for own in staged], True, followed_to)
+        return halted, list(zip((name for own in staged for name, _ in own), trials, strict=True))
+
+    for halted, trials in threaded(run, range(len(groups)), "drilling"):
+        for name, trial in trials:
             by_fault[name].append(trial)
-        result.episodes, result.rows = result.episodes + len(group), result.rows + sum(map(len, group))
         result.false_halts += sum(row is not None for row in halted)
+    result.episodes, result.rows = firsts[-1], sum(len(steps) for _, group in groups for steps in group)
     result.trials = {name: trials for name, trials in by_fault.items() if trials}
     return result
 
@@ -133,7 +147,11 @@ def smallest_offsets(held_out: Sequence[HeldOut], stage: Stage, seed: int = 0) -
 
 
 def run_trials(
-    detector: Detector, episodes: Sequence[Steps], staged: Sequence[Sequence[Staged]], explain: bool = True
+    detector: Detector,
+    episodes: Sequence[Steps],
+    staged: Sequence[Sequence[Staged]],
+    explain: bool = True,
+    followed_to: float = 0,
 ) -> tuple[list[int | None], list[Trial]]:
     """The row of each episode's first false halt, and the trial of each of its staged faults.
 
@@ -143,12 +161,10 @@ def run_trials(
     halts, states, _ = _first_halts(detector, [([steps], 0, detector.initial_state()) for steps in episodes], wanted)
     listed = [(number, each) for number, own in enumerate(staged) for each in own]
     reached = [i for i, (number, each) in enumerate(listed) if (halts[number] is None or halts[number] >= each.onset)]  # type: ignore[operator]
-    images = any(key.kind == "image" for key in detector.model.spaces.observations.values())
-    followed_to = _FOLLOWED_WITH_IMAGES if images else np.inf
     starts = [
         (_sent(detector, each), each.onset, states[number, each.onset]) for number, each in (listed[i] for i in reached)
     ]
-    caught, before, ratios = _first_halts(detector, starts, set(), followed_to if explain else 0)
+    caught, before, ratios = _first_halts(detector, starts, set(), followed_to)
     trials = [Trial(None, struck=fault.feature) for _, fault in listed]
     for number, (index, row) in enumerate(zip(reached, caught, strict=True)):
         fault, trial = listed[index][1], Trial(None)
@@ -223,7 +239,4 @@ def _groups(episodes: Iterable[Steps], copies: int) -> Iterator[list[Steps]]:
     """As many episodes at a time as fit in memory with their faulty copies."""
     remaining = iter(episodes)
     for first in remaining:
-        yield [
-            np.ascontiguousarray(steps)
-            for steps in (first, *islice(remaining, min(_WIDTH, _GROUP_BYTES // (copies * first.nbytes))))
-        ]
+        yield [first, *islice(remaining, min(_WIDTH, _GROUP_BYTES // (copies * first.nbytes)))]

@@ -28,20 +28,23 @@ class KnownFramesEngine:
 
     def run(self, outputs: Sequence[str], inputs: dict[str, Array]) -> list[Array]:
         turns = np.where(inputs["first"][:, None], np.float32(0), inputs["state"])
-        digests = [self._digest(turns, inputs, row) for row in range(len(turns))]
+        digests = {row: self._digest(turns, inputs, row) for row in np.flatnonzero(turns < len(self._images)).tolist()}
         with self._lock:
             # Row 0 is always encoded, since the graph then ignores the state.
-            rows: list[int] = np.flatnonzero(~inputs["first"]).tolist()
-            known = {row: self._known[digests[row]] for row in rows if digests[row] in self._known}
+            known = {
+                row: self._known[each]
+                for row, each in digests.items()
+                if each in self._known and not inputs["first"][row]
+            }
         turns[list(known)] = _NO_CAMERAS_TURN
         names = list(dict.fromkeys([*outputs, *self._outputs]))
         results = dict(zip(names, self._engine.run(names, inputs | {"state": turns}), strict=True))
         with self._lock:
-            for row, digest in enumerate(digests):
+            for row, digest in digests.items():
                 if row in known:
                     for name, values in known[row].items():
                         results[name][row] = values
-                elif any(results[name][row].any() for name in self.layout.extras):
+                else:
                     self._known[digest] = {name: results[name][row].copy() for name in self._outputs}
             while len(self._known) > self._most:
                 self._known.popitem(last=False)

@@ -3,6 +3,7 @@
 import logging
 
 from offmap.errors import InputError
+from offmap_models.common.threads import THREADS
 from offmap_models.engines.cache import CachedGraph
 from offmap_models.engines.known_frames import KnownFramesEngine
 from offmap_models.engines.no_network import NoNetworkEngine
@@ -61,7 +62,9 @@ def open_engine_for_logs(model: Model, h_size: int, device: str = "cpu") -> Engi
         return open_engine(model, h_size, device)
     from offmap_models.engines.onnx import many_threads
 
-    return KnownFramesEngine(open_engine(model, h_size, device, threads=many_threads()), model.spaces)
+    return KnownFramesEngine(
+        open_engine(model, h_size, device, threads=max(1, many_threads() // THREADS)), model.spaces
+    )
 
 
 def _compiled(model: Model) -> Engine:

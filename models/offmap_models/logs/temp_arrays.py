@@ -6,6 +6,7 @@ The files have no names, so nothing is left behind however the process ends.
 import math
 import os
 import tempfile
+import threading
 import weakref
 from typing import Any, Literal, NamedTuple
 
@@ -27,6 +28,7 @@ class TempArrays:
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed by the finalizer)
+        self._reading = threading.Lock()
         weakref.finalize(self, self._file.close)
 
     def put(self, array: Array) -> Ticket:
@@ -35,8 +37,9 @@ class TempArrays:
         return ticket
 
     def get(self, ticket: Ticket) -> Array:
-        self._file.seek(ticket.offset)
-        content = self._file.read(math.prod(ticket.shape) * ticket.dtype.itemsize)
+        with self._reading:
+            self._file.seek(ticket.offset)
+            content = self._file.read(math.prod(ticket.shape) * ticket.dtype.itemsize)
         return np.frombuffer(content, ticket.dtype).reshape(ticket.shape)
 
     def take(self, ticket: Ticket, rows: Array | slice, order: Literal["C", "F"] = "C") -> Array:

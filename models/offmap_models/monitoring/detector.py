@@ -18,10 +18,10 @@ from offmap.errors import InputError
 from offmap.protocol.finding import Finding
 from offmap.protocol.messages import Source
 from offmap.spaces import Array, Steps
-from offmap_models.detection.blame import Blame
 from offmap_models.detection.calibrated_rule import CalibratedRule
 from offmap_models.detection.rules import KLBound, Rule, choose_rule
 from offmap_models.diagnosis.actions import action_names
+from offmap_models.diagnosis.blame import Blame, blame
 from offmap_models.diagnosis.place import locate
 from offmap_models.diagnosis.sentences import sentence
 from offmap_models.engines.selection import open_engine
@@ -205,16 +205,16 @@ class Detector:
         if within_limits and (stuck := self.explain_failure(states, steps, row, step, halt=True)).finding:
             return stuck
         kept, rows, _ = self.before(states, steps, rows)
-        blame = self.blame(decided.states[0], decided.scores[0], int(rows[0]))
+        blamed = self.blame(decided.states[0], decided.scores[0], int(rows[0]))
         with np.errstate(all="ignore"):
-            found = self._find(blame, kept, steps, rows)
+            found = self._find(blamed, kept, steps, rows)
         finding = replace(
             found, first_step=step if found.first_step is None else found.first_step + step - int(rows[0])
         )
         reason = sentence(finding, step, rate)
         # A finding that says so little is of little use without its figures, and so is a rule that the user chose.
         if self._rule is not self.calibrated or finding.kind in ("surprise", "calm"):
-            reason = f"{reason}: {blame.channel} {blame.detail}"
+            reason = f"{reason}: {blamed.channel} {blamed.detail}"
         return Explanation(finding, reason)
 
     def explain_failure(
@@ -227,9 +227,9 @@ class Detector:
             found, sentence(found, step, self.model.spaces.rate) if found else "the attempt has not failed"
         )
 
-    def _find(self, blame: Blame, states: Array, steps: Steps, rows: Array) -> Finding:
-        spec = self.specs[blame.channel]
-        if not blame.is_error:
+    def _find(self, blamed: Blame, states: Array, steps: Steps, rows: Array) -> Finding:
+        spec = self.specs[blamed.channel]
+        if not blamed.is_error:
             return Finding(kind="calm", key=spec.key)
         found = locate(self.scorer, self.model.spaces, states, steps, int(rows[0]), spec, self.palettes, self.actions)
         return found or self.scorer.explain(spec.name, states, steps, rows) or Finding(kind="surprise", key=spec.key)
@@ -237,7 +237,7 @@ class Detector:
     def blame(self, state: Array, scores: Array, row: int) -> Blame:
         """For one step that fired, from its scores and the state after it."""
         assert self._rule is not None
-        return self._rule.blame(state[self._memories[self._rule]], scores, row)
+        return blame(self._rule, state[self._memories[self._rule]], dict(zip(self.names, scores, strict=True)), row)
 
 
 def detectors_by_source(

@@ -10,6 +10,7 @@ from typing import IO
 import numpy as np
 
 from offmap.spaces import Array, Steps
+from offmap_models.common.threads import end_if_unwanted
 
 StepFunction = Callable[[Array, Steps, Array], tuple[Array, dict[str, Array]]]
 """(states, steps, rows) -> (next states, results), each with one entry for every episode."""
@@ -88,6 +89,7 @@ def run_batched(
     finished: dict[int, dict[str, Array]] = {}
     due = 0
     while True:
+        end_if_unwanted()
         # Short episodes that finish behind a long one have to be kept until it is done.
         if len(finished) < _MOST_WAITING:
             running |= dict(islice(upcoming, width - len(running)))

@@ -15,7 +15,8 @@ from offmap_models.detection.spec import ScoreSpec
 from offmap_models.diagnosis.heat import FAINT
 from offmap_models.diagnosis.place import heat_map
 from offmap_models.monitoring.detector import Detector
-from offmap_models.scores.cameras.features import FeatureScores
+from offmap_models.scores.cameras.features import PatchScores
+from offmap_models.scores.cameras.per_camera import PerCamera
 from offmap_models.scores.features import feature_names, features, vector_keys
 
 _BATCH = 8
@@ -147,15 +148,17 @@ class Scene:
     def _nearest(self, key: str) -> Comparison | None:
         """The encoder runs on only some steps. The others show the view of the last step on which it did."""
         scorer = self.detector.scorer
-        source = next((each for each in scorer.sources.values() if isinstance(each, FeatureScores)), None)
-        if source is None:
+        source = scorer.sources.get("camera_features")
+        if not isinstance(source, PerCamera) or key not in source.parts:
             return None
+        camera, span = source.parts[key]
+        assert isinstance(camera, PatchScores)
         states, rows = self._inputs
         views = {}
         for index in range(len(rows)):
             one = slice(index, index + 1)
             prediction = scorer.predict(states[one], self.steps[one], rows[one])[1]
-            if view := source.view(key, scorer.state_of(source, states[one]), self.steps[one], prediction):
+            if view := camera.view(scorer.state_of(source, states[one])[:, span], self.steps[one], prediction):
                 views[index] = view
         if not views:
             return None

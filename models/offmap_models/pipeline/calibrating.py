@@ -26,7 +26,7 @@ def calibrate(model: Model, episodes: Sequence[Episode], out: Path, settings: Se
     episodes, old, device = given(episodes, settings), model.calibrations.get("model"), settings.device
     budget, rate = settings.budget_for(model), settings.false_failure_rate
     made = calibrate_sources(model, episodes, budget, device, false_failure_rate=rate, rule=settings.rule)
-    candidate = Candidate.of(model, made["model"], settings.seed, device)
+    candidate = Candidate.of(model, made["model"], settings.seed)
     others = {**model.calibrations, **{source: each.calibration for source, each in made.items()}}
     return finish(candidate, episodes, out, settings, drill_changes(old, candidate.made.calibration), others, device)
 

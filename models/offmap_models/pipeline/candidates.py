@@ -28,8 +28,8 @@ class Candidate(NamedTuple):
     drill: Drill
 
     @classmethod
-    def of(cls, model: Model, made: Calibrated, seed: int, device: str = "cpu") -> "Candidate":
-        calibration, drill = drilled(model, made, seed, device)
+    def of(cls, model: Model, made: Calibrated, seed: int) -> "Candidate":
+        calibration, drill = drilled(model, made, seed)
         return cls(replace(model, calibrations={"model": calibration}), made._replace(calibration=calibration), drill)
 
     def caught_at(self, budget: Budget, settings: Settings) -> float:

@@ -9,14 +9,6 @@ from offmap_models.detection.spec import ScoreSpec
 from offmap_models.scores.source import Fit, Outputs, Run
 
 EXCESS = "kl_excess"
-# Of nominal steps. A model that was trained without offmap's term in its loss exceeds the bound in far more.
-_MOST_FIRING = 0.02
-
-
-def applies(spaces: Spaces, nominal: Sequence[Run]) -> bool:
-    if EXCESS not in nominal[0].prediction:
-        return False
-    return bool(np.mean(np.concatenate([run.prediction[EXCESS] for run in nominal]) > 0) <= _MOST_FIRING)
 
 
 def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit:
@@ -31,7 +23,7 @@ class Excess:
         return state, prediction[EXCESS]
 
     def explain(self, index: int, state: Array, steps: Steps, rows: Array, prediction: Outputs) -> None:
-        """It is of the whole observation, as `kl` is."""
+        """It is `general`, so no source is asked."""
 
 
 def load(spaces: Spaces, fit: Fit) -> Excess:

@@ -10,9 +10,8 @@ import numpy as np
 from offmap.spaces import Array, Spaces, Steps
 from offmap_models.common.regression import fit_line
 from offmap_models.detection.accumulators import Accumulator
-from offmap_models.scores.features import feature_periods, has_network, transitions, wrapped
-from offmap_models.scores.joints.commands import find_drivers
-from offmap_models.scores.joints.fitting import applies as joints_apply
+from offmap_models.scores.features import feature_periods, transitions, wrapped
+from offmap_models.scores.joints.commands import drivers_in
 from offmap_models.scores.joints.history import gains
 from offmap_models.scores.predictor import Label, PredictorScores, Residuals
 from offmap_models.scores.source import Fit, Outputs, Run
@@ -23,17 +22,11 @@ _PENALTY = 0.01
 _LEAST_ERROR = 0.1
 
 
-def _free_commands(spaces: Spaces, nominal: Sequence[Run]) -> Array:
-    runs = [(run.prediction["observed"][1:], run.steps["action"][1:]) for run in nominal if len(run.steps) > 2]
-    drivers = find_drivers(spaces, runs)
-    varies = np.concatenate([commands for _, commands in runs]).std(0) > 0
+def free_commands(spaces: Spaces, nominal: Sequence[Run]) -> Array:
+    """Those that vary, and that no reading follows."""
+    drivers = drivers_in(spaces, nominal)
+    varies = np.ptp(np.concatenate([run.steps["action"][1:] for run in nominal]), axis=0) > 0
     return np.setdiff1d(np.flatnonzero(varies & ~drivers.copied), drivers.command)
-
-
-def applies(spaces: Spaces, nominal: Sequence[Run]) -> bool:
-    """A network knows better what the commands should do."""
-    plain = spaces.actions.kind == "continuous" and not has_network(nominal[0].prediction)
-    return plain and joints_apply(spaces, nominal) and len(_free_commands(spaces, nominal)) > 0
 
 
 def _motion(observed: Array, previous: Array, periods: Array) -> Array:
@@ -47,7 +40,7 @@ def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit:
     line = fit_line(motion, commands, _PENALTY)
     errors = (commands - motion @ line[:-1] - line[-1]).std(0) + _LEAST_ERROR * commands.std(0)
     # A command that is not watched has no limit to its error.
-    scales = np.where(np.isin(np.arange(len(errors)), _free_commands(spaces, nominal)), errors, np.inf)
+    scales = np.where(np.isin(np.arange(len(errors)), free_commands(spaces, nominal)), errors, np.inf)
     return {"line": line, "scales": scales, "seen": np.array([motion.min(0), motion.max(0)])}
 
 

@@ -18,9 +18,9 @@ ONE_REPEAT = 8.0
 """The score of a reading that repeats by chance as it turns round, too seldom for a calibration to show it."""
 
 
-def has_network(prediction: Outputs) -> bool:
-    """Whether the model itself predicts anything."""
-    return bool(prediction["scores"].shape[1]) or "prior" in prediction or "fault_matches" in prediction
+def has_fault_tests(prediction: Outputs) -> bool:
+    """Whether it is a dynamics model's."""
+    return "fault_matches" in prediction
 
 
 def vector_keys(spaces: Spaces) -> list[str]:

@@ -11,19 +11,15 @@ from offmap.protocol.finding import Finding
 from offmap.spaces import Array, Spaces, Steps
 from offmap_models.common.regression import fit_line
 from offmap_models.detection.spec import ScoreSpec
-from offmap_models.scores.dynamics.source import has_fault_tests
 from offmap_models.scores.features import (
     USUAL_SHARE,
     feature_periods,
-    has_network,
     likeliest_feature,
     transitions,
     usual_size,
     wrapped,
 )
 from offmap_models.scores.joints.commands import copied_commands
-from offmap_models.scores.joints.fitting import applies as joints_apply
-from offmap_models.scores.neighbours import applies as neighbours_apply
 from offmap_models.scores.source import Fit, Outputs, Run, Traces
 
 _RIDGE = 1e-6
@@ -31,14 +27,8 @@ _REFITS = 4
 _EXACT = 0.05
 
 
-def applies(spaces: Spaces, nominal: Sequence[Run]) -> bool:
-    """An inexact law adds nothing to the joints', the neighbours' or the dynamics' scores, and costs budget."""
-    example = nominal[0].prediction
-    if "observed" not in example:
-        return False
-    plain = not has_network(example) and (joints_apply(spaces, nominal) or neighbours_apply(spaces, nominal))
-    if not (plain or has_fault_tests(example)):
-        return True
+def is_exact(spaces: Spaces, nominal: Sequence[Run]) -> bool:
+    """For some feature, in the first regime."""
     first = [run for run in nominal if run.regime == nominal[0].regime]
     observed, previous = transitions(first, ["observed", "previous"])
     return bool((fit(spaces, first)["scales"][0] < _EXACT * (observed - previous).std(0)).any())

@@ -10,21 +10,13 @@ import numpy as np
 from offmap.spaces import Array, Spaces, Steps
 from offmap_models.common.regression import spreads, squared_distances
 from offmap_models.detection.accumulators import Accumulator
-from offmap_models.scores.features import LEAST_NOISE, feature_keys, feature_names, feature_periods, has_network
-from offmap_models.scores.joints.fitting import MOST_FEATURES
-from offmap_models.scores.joints.fitting import applies as joints_apply
+from offmap_models.scores.features import LEAST_NOISE, feature_keys, feature_names, feature_periods
 from offmap_models.scores.joints.readings import SLOW, spread_within
 from offmap_models.scores.predictor import Label, PlottedScores, Residuals
 from offmap_models.scores.source import Fit, Outputs, Run
 
-FEWEST_ROWS = 200
 _ROWS_A_MOMENT, _NEIGHBOURS = 3, 8
 _MOST_MOMENTS, _MOST_VALUES = 4000, 1_000_000
-
-
-def applies(spaces: Spaces, nominal: Sequence[Run]) -> bool:
-    enough = sum(len(run.steps) for run in nominal) >= FEWEST_ROWS and 0 < len(feature_keys(spaces)) <= MOST_FEATURES
-    return enough and not has_network(nominal[0].prediction) and not joints_apply(spaces, nominal)
 
 
 def _signals(prediction: Outputs) -> Array:

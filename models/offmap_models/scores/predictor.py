@@ -43,6 +43,9 @@ class Predictor(Protocol):
 class PredictorScores:
     """The state is the predictor's, and then the accumulators'."""
 
+    # A channel that a fold leaves out may be watched in the end.
+    unsettled = True
+
     def __init__(self, predictor: Predictor) -> None:
         self._predictor, self._bank = predictor, Bank(predictor.accumulators, len(predictor.labels))
         self.state_size = predictor.state_size + self._bank.memory_size

@@ -54,7 +54,9 @@ class Scorer:
         self.names = tuple(spec.name for spec in self.specs)
         if twice := [name for name, count in Counter(self.names).items() if count > 1]:
             raise InputError(f"two scores are named {twice[0]}: give the model's own score another name")
-        self._owners = {spec.name: (source, i) for source in self._places for i, spec in enumerate(source.specs)}
+        self._owners = {
+            spec.name: (source, i) for source in self._places for i, spec in enumerate(source.specs) if not spec.general
+        }
 
     def _decodes(self, side: str, key: str) -> bool:
         return picture_output(side, self._index[key]) in self.engine.layout.outputs
@@ -103,12 +105,12 @@ class Scorer:
         return states[:, self._places[source]]
 
     def explain(self, score: str, states: Array, steps: Steps, rows: Array) -> Finding | None:
-        """What the score's source finds in a batch of one step. For one of the graph's, what the features show."""
+        """What the score's source finds in a batch of one step. For a general score, what the features show."""
         prediction = self.predict(states, steps, rows)[1]
         for each, place in self._places.items():
             if isinstance(each, Diagnosing) and (cause := each.diagnose(states[:, place], steps, rows, prediction)):
                 return cause
-        source, index = (score != EXCESS and self._owners.get(score)) or (self.sources.get("vector"), 0)
+        source, index = self._owners.get(score) or (self.sources.get("vector"), 0)
         if source is None:
             return None
         return source.explain(index, states[:, self._places[source]], steps, rows, prediction)

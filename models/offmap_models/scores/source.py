@@ -1,9 +1,8 @@
 """What a source of scores must offer.
 
-A source is a module with `fit(spaces, nominal) -> Fit | None`, which gives None if the source does not apply, and
+A source is a module with `fit(spaces, nominal) -> Fit | None`, which gives None if its inputs are missing, and
 `load(spaces, fit) -> ScoreSource`. Its scores' names must not depend on which episodes it was fitted on.
-If the logs' length or content decides, it says so in `applies(spaces, nominal)`, which is asked once and not for
-each fold.
+Where the logs' length or content decides, `training/choice.py` does, once and not for each fold.
 """
 
 from collections.abc import Mapping
@@ -36,6 +35,8 @@ class Run(NamedTuple):
 
 
 class ScoreSource(Protocol):
+    """One whose fit can differ from every fold's, as a search's can, also sets `unsettled = True`."""
+
     specs: tuple[ScoreSpec, ...]
     state_size: int
 

@@ -22,24 +22,13 @@ SOURCES = {
     "neighbours": "offmap_models.scores.neighbours",
     "effort": "offmap_models.scores.effort",
     "bound": "offmap_models.scores.bound",
+    "steady": "offmap_models.scores.steady",
 }
 
 
-def fit_sources(spaces: Spaces, nominal: Sequence[Run]) -> dict[str, Fit]:
-    """All that apply."""
-    modules = {name: import_module(path) for name, path in SOURCES.items()}
-    chosen = {
-        name: each for name, each in modules.items() if getattr(each, "applies", lambda *_: True)(spaces, nominal)
-    }
-    return {name: fit for name, each in chosen.items() if (fit := each.fit(spaces, nominal)) is not None}
-
-
-def refit_sources(spaces: Spaces, nominal: Sequence[Run], names: Iterable[str]) -> dict[str, Fit]:
-    """On a part of the episodes for which the named sources were chosen."""
-    fits = {name: import_module(SOURCES[name]).fit(spaces, nominal) for name in names}
-    if lacking := [name for name, fit in fits.items() if fit is None]:
-        raise InputError(f"the {lacking[0]} scores rest on too few of the episodes to be calibrated: record more")
-    return fits
+def fit_sources(spaces: Spaces, nominal: Sequence[Run], names: Iterable[str]) -> dict[str, Fit]:
+    """Those of the named sources whose inputs are there."""
+    return {name: fit for name in names if (fit := import_module(SOURCES[name]).fit(spaces, nominal)) is not None}
 
 
 def load_sources(spaces: Spaces, fits: Mapping[str, Fit]) -> dict[str, ScoreSource]:

@@ -8,16 +8,13 @@ import numpy as np
 from offmap.protocol.finding import Finding
 from offmap.spaces import Array, Spaces, Steps
 from offmap_models.detection.spec import ScoreSpec
-from offmap_models.scores.dynamics.source import has_fault_tests
 from offmap_models.scores.features import feature_periods, likeliest_feature, transitions, usual_size, wrapped
 from offmap_models.scores.graph_io import SIDES
 from offmap_models.scores.source import Fit, Outputs, Run, Traces
 
 
 def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
-    example = nominal[0].prediction
-    # A dynamics model predicts its errors' sizes too, and its own scores make better use of them.
-    if has_fault_tests(example) or not (sides := [side for side in SIDES if side in example]):
+    if not (sides := [side for side in SIDES if side in nominal[0].prediction]):
         return None
     observed, previous, *decoded = transitions(nominal, ["observed", "previous", *sides])
     errors = (wrapped(expected - observed, feature_periods(spaces)) for expected in decoded)

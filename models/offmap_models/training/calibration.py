@@ -18,6 +18,7 @@ from offmap_models.diagnosis.palette import learn_palettes
 from offmap_models.engines.selection import open_engine_for_logs
 from offmap_models.logs.episode import Episode, piece_rows
 from offmap_models.monitoring.replay import logs_h, replay
+from offmap_models.scores.graph_io import Engine
 from offmap_models.storage.calibration_file import Calibration
 from offmap_models.storage.model_folder import Model
 from offmap_models.tasks.fitting import fit_task
@@ -40,6 +41,8 @@ class Calibrated(NamedTuple):
     specs: list[ScoreSpec]
     rule: FittedRule
     episodes: list[Episode]
+    engine: Engine
+    """It remembers the frames that it has encoded, which the drill sees again."""
 
 
 def calibrate(
@@ -113,9 +116,8 @@ def calibrate_source(
         raise InputError(problem)
     known = {identity: number for number, regime in enumerate(regimes) for identity in regime}
     numbers = [known.get(episode.identity, 0) for episode in episodes]
-    fitted = cross_fit(
-        open_engine_for_logs(model, h_size, device), model.spaces, episodes, h_size, numbers, f"model {model.name}"
-    )
+    engine = open_engine_for_logs(model, h_size, device)
+    fitted = cross_fit(engine, model.spaces, episodes, h_size, numbers, f"model {model.name}")
     columns = [index for index, spec in enumerate(fitted.specs) if spec.may_halt]
     if not columns:
         raise InputError("nothing can be predicted in these episodes without a network: choose another --arch")
@@ -155,7 +157,7 @@ def calibrate_source(
         bound_rate=bound_rate([spec.name for spec in fitted.specs], fitted.scores),
     )
     upright = [Fold(fold.fits, [run for run in fold.runs if run.episode not in falls]) for fold in fitted.folds]
-    return Calibrated(calibration, upright, specs, limits, episodes)
+    return Calibrated(calibration, upright, specs, limits, episodes, engine)
 
 
 def require_catches(

@@ -9,19 +9,20 @@ import numpy as np
 
 from offmap.errors import InputError
 from offmap.spaces import Array, Spaces, Steps
-from offmap_models.common.progress import tracked
+from offmap_models.common.threads import THREADS, threaded
 from offmap_models.detection.spec import ScoreSpec
 from offmap_models.logs.episode import Episode
 from offmap_models.monitoring.episode_batches import EpisodeCursor, run_batched
 from offmap_models.scores.graph_io import Engine
 from offmap_models.scores.scorer import Scorer
 from offmap_models.scores.source import Fit, Outputs, Run, ScoreSource
-from offmap_models.scores.sources import fit_sources, load_sources, refit_sources
+from offmap_models.scores.sources import fit_sources, load_sources
+from offmap_models.training.choice import suited_sources
 from offmap_models.training.splitting import Piece, between_gaps, folds
 
 # After a gap the model starts afresh, and its first scores belong to an episode's start, not to its middle.
 _RESTART_ROWS = 5
-_BATCH_BYTES = 64 << 20
+_BATCH_BYTES, _MOST_FILES = 64 << 20, 32
 
 
 class Fold(NamedTuple):
@@ -61,30 +62,32 @@ def cross_fit(
     for (_, episode), run in zip(parts, runs, strict=True):
         if not np.isfinite(run.prediction["scores"]).all():
             raise InputError(f"{episode.name}: the model's scores are not finite")
-    pieces, fits = folds(list(map(len, records)), numbers, [each.day for _, each in parts]), fit_sources(spaces, runs)
-    cut = [(piece.fold, _part(runs[piece.run], piece.rows)) for piece in pieces]
+    pieces = folds(list(map(len, records)), numbers, [each.day for _, each in parts])
+    cut, names = [(piece.fold, _part(runs[piece.run], piece.rows)) for piece in pieces], suited_sources(spaces, runs)
+    count = 1 + max(piece.fold for piece in pieces)
+    subsets = [runs, *([run for own, run in cut if own != fold] for fold in range(count))]
+    fits, *refits = threaded(lambda subset: fit_sources(spaces, subset, names), subsets, "calibrating")
+    if lacking := [name for name in fits if not all(name in each for each in refits)]:
+        raise InputError(f"the {lacking[0]} scores rest on too few of the episodes to be calibrated: record more")
     held = [
-        Fold(
-            refit_sources(spaces, [run for own, run in cut if own != fold], fits),
-            [run for own, run in cut if own == fold],
-        )
-        for fold in tracked(range(1 + max(piece.fold for piece in pieces)), "calibrating")
+        Fold({name: each[name] for name in fits}, [run for own, run in cut if own == fold])
+        for fold, each in enumerate(refits)
     ]
-    specs = Scorer(engine, spaces, fits).specs
-    scores = [np.empty((len(rows), len(specs)), np.float32) for rows in records]
-    for fold, (own, _) in enumerate(held):
-        chosen = [piece for piece in pieces if piece.fold == fold]
-        for piece, values in zip(
-            chosen, _scores(list(load_sources(spaces, own).values()), records, chosen), strict=True
-        ):
+    scorer = Scorer(engine, spaces, fits)
+    specs, scores = scorer.specs, [np.empty((len(rows), len(scorer.specs)), np.float32) for rows in records]
+
+    def score(fold: int) -> None:
+        chosen, sources = [piece for piece in pieces if piece.fold == fold], load_sources(spaces, held[fold].fits)
+        for piece, values in zip(chosen, _scores(list(sources.values()), records, chosen), strict=True):
             scores[piece.run][piece.rows] = values
-    # A search can end worse on all episodes than in every fold, and the limits must hold for the fit that is kept.
-    if "servo" in fits.get("joints", {}):
-        kept = load_sources(spaces, {"joints": fits["joints"]})["joints"]
-        first = specs.index(kept.specs[0])
-        for piece, values in zip(pieces, _scores([kept], records, pieces), strict=True):
-            crossed = scores[piece.run][piece.rows, first : first + len(kept.specs)]
-            np.maximum(crossed, values[:, -len(kept.specs) :], out=crossed)
+
+    threaded(score, range(count), "scoring")
+    # The limits must also hold for the fit that is kept.
+    for source in (each for each in scorer.sources.values() if getattr(each, "unsettled", False)):
+        first, width = specs.index(source.specs[0]), len(source.specs)
+        for piece, values in zip(pieces, _scores([source], records, pieces), strict=True):
+            crossed = scores[piece.run][piece.rows, first : first + width]
+            np.maximum(crossed, values[:, -width:], out=crossed)
     by_episode: list[list[Array]] = [[] for _ in episodes]
     for (number, _), values in zip(parts, scores, strict=True):
         by_episode[number].append(values[_RESTART_ROWS:] if by_episode[number] else values)
@@ -106,15 +109,19 @@ def _predicted(scorer: Scorer, episodes: Sequence[Iterator[Steps]], dtype: np.dt
             records["prediction"][name] = values
         return np.concatenate(parts, 1), {"bytes": records.view(np.uint8).reshape(len(steps), -1)}
 
-    lengths = []
-    with tempfile.TemporaryFile() as file:
-        results = run_batched(step, (EpisodeCursor(pieces, start) for pieces in episodes), _width(record))
-        for result in tracked(results, "scoring", len(episodes)):
-            lengths.append(len(result["bytes"]))
-            file.write(result["bytes"].data)
-        file.flush()
-        rows = np.asarray(np.memmap(file, record, "r"))
-    return [rows[first:last] for first, last in pairwise(accumulate(lengths, initial=0))]
+    def run(part: Sequence[Iterator[Steps]]) -> list[Array]:
+        lengths = []
+        with tempfile.TemporaryFile() as file:
+            for result in run_batched(step, (EpisodeCursor(pieces, start) for pieces in part), _width(record)):
+                lengths.append(len(result["bytes"]))
+                file.write(result["bytes"].data)
+            file.flush()
+            rows = np.asarray(np.memmap(file, record, "r"))
+        return [rows[first:last] for first, last in pairwise(accumulate(lengths, initial=0))]
+
+    size = -(-len(episodes) // int(np.clip(len(episodes) // _width(record), THREADS, _MOST_FILES)))
+    parts = [episodes[first : first + size] for first in range(0, len(episodes), size)]
+    return [rows for part in threaded(run, parts, "reading") for rows in part]
 
 
 def _width(record: np.dtype[np.void]) -> int:

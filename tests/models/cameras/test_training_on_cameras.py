@@ -37,11 +37,11 @@ def test_a_model_is_trained_without_a_network_and_halts_what_only_the_camera_sho
     assert region[max(y - 5, 0) : y + 6, max(x - 5, 0) : x + 6].any()
 
     scorer = Detector(model).scorer
-    source = scorer.sources["camera_features"]
+    source = scorer.sources["camera_features"].parts["top"][0]
     step, later = (
         as_sent(model.spaces, model.spaces.pack({"top": frames[n], "joints": joints[n]}, None)) for n in (0, 15)
     )
     prediction = scorer.predict(np.zeros((1, scorer.state_size), np.float32), step, np.zeros(1, int))[1]
-    view = source.view("top", np.zeros(source.state_size, np.float32), step, prediction)
+    view = source.view(np.zeros((1, source.state_size), np.float32), step, prediction)
     seen = step["observation"]["top"][0].astype(int)
     assert np.abs(view.nearest - seen).mean() < np.abs(later["observation"]["top"][0] - seen).mean()

@@ -18,6 +18,7 @@ from offmap_models.detection.fitting import fit_rule
 from offmap_models.detection.rules import choose_rule
 from offmap_models.detection.surprise import Signals, fit_references
 from offmap_models.detection.wording import budget_text
+from offmap_models.diagnosis.blame import blame
 from offmap_models.scores.latent import graph_specs
 from offmap_models.scores.linear import LinearErrors, fit_law
 
@@ -161,7 +162,7 @@ def test_a_lasting_shift_within_the_nominal_range_is_caught_and_described():
     memory = np.zeros((1, rule.memory_size))
     for row, scores in enumerate(episodes[-1]):
         memory, _ = rule.update(memory, scores[None], np.array([row]))
-    channel, finding, is_error = rule.blame(memory[0], scores, row)
+    channel, finding, is_error = blame(rule, memory[0], dict(zip(CHANNELS, scores, strict=True)), row)
     assert (channel, is_error) == ("c", True) and finding.startswith("has averaged 2")
 
 
@@ -187,7 +188,7 @@ def test_what_cannot_be_drawn_is_blamed_before_a_prediction_that_it_can_spoil():
     blamed = []
     for scores in np.array([[[1e9, 1e5, 1]], [[1e9, 1, 1]], [[1, 1e5, 1e9]]]):
         memory, [statistic], *_ = rule.advance(np.zeros((1, rule.memory_size)), scores, np.array([7]))
-        channel, finding, _ = rule.blame(memory[0], scores[0], 7)
+        channel, finding, _ = blame(rule, memory[0], dict(zip(names, scores[0], strict=True)), 7)
         blamed.append(channel)
         assert f"(cusum {statistic:.1f}," in finding
     assert blamed == ["camera.post_worst", "camera.prior_local", "features.linear_worst"]
@@ -267,7 +268,7 @@ def test_the_whole_picture_is_blamed_only_if_it_is_off_all_over(worst, blamed):
     thresholds = fit_thresholds(nominal, Budget(0.1), names)
     rule, scores = CalibratedRule(graph_specs(names, ["camera"]), names, thresholds), np.array([5, worst])
     both_fired = np.full(rule.memory_size, 1e3) * np.resize([1e3, 1], rule.memory_size)
-    assert rule.blame(both_fired, scores, 7).channel == blamed
+    assert blame(rule, both_fired, dict(zip(names, scores, strict=True)), 7).channel == blamed
 
 
 def test_a_loop_that_never_resets_keeps_its_sensitivity():

@@ -1,6 +1,7 @@
-"""The predictors for short cycles and for effort, and logs without commands."""
+"""The predictors for short cycles, effort and steady readings, and logs without commands."""
 
 import numpy as np
+from scipy.signal import lfilter
 
 from offmap_models.monitoring.replay import replay
 from tests.servos import demonstration, demonstrations, fit, logged
@@ -49,3 +50,22 @@ def test_a_fault_from_the_first_step_shows_in_the_commands(tmp_path):
     for result in replay(model, [hover(seed, thrust=0.6) for seed in range(200, 205)]):
         assert (result.finding.kind, result.finding.feature) == ("effort", "action[0]")
         assert result.reason.startswith("action[0] has had to be set otherwise")
+
+
+def tank(seed, leaks_from=None):
+    """For 50 s. A pressure settles at another level in each episode, and a fan's speed wanders."""
+    rng, rows = np.random.default_rng(seed), np.arange(1500)
+    wander = lfilter([1], [1, -0.98], rng.normal(0, 0.1, (1500, 2)), axis=0)
+    pressure = rng.uniform(-20, 20) * (1 - np.exp(-rows / 50)) + wander[:, 0]
+    if leaks_from:
+        pressure -= 0.015 * np.maximum(rows - leaks_from, 0)
+    return logged(f"tank-{seed}", np.c_[pressure, wander[:, 1]], np.zeros((1500, 0)))
+
+
+def test_a_reading_that_creeps_from_its_level_is_caught_wherever_that_level_lay(tmp_path):
+    model = fit([tank(seed) for seed in range(25)], tmp_path)
+    assert np.isfinite(model.calibrations["model"].fits["steady"]["scales"]).tolist() == [True, False]
+    assert sum(each.halt_step is not None for each in replay(model, [tank(seed) for seed in range(100, 130)])) <= 3
+    for result in replay(model, [tank(seed, leaks_from=700) for seed in range(200, 205)]):
+        assert (result.finding.kind, result.finding.feature, result.halt_step > 700) == ("strayed", "base", True)
+        assert result.finding.observed < result.finding.expected - 2

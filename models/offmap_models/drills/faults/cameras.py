@@ -75,14 +75,16 @@ def sliding(frames: Array, rate: float, rng: np.random.Generator) -> _Changed:
 def vanished(frames: Array, rate: float, rng: np.random.Generator) -> _Changed:
     """The object whose colour stands out most is painted over with the background's."""
     background = np.median(frames[0], (0, 1)).astype(np.float32)
-    tints = _tints(frames) - _tints(background)
-    smoothed = ndimage.uniform_filter(tints[0], max(frames.shape[2] // 8, 1), mode="constant", axes=(0, 1))
+    tints = _tints(frames[0]) - _tints(background)
+    smoothed = ndimage.uniform_filter(tints, max(frames.shape[2] // 8, 1), mode="constant", axes=(0, 1))
     centre = np.unravel_index(np.linalg.norm(smoothed, axis=2).argmax(), smoothed.shape[:2])
-    tint = np.median(tints[0][_distances(frames, np.array(centre)) <= frames.shape[2] / 32], 0)
-    alike = tints @ tint > 0.45 * (tint @ tint)
+    tint = np.median(tints[_distances(frames, np.array(centre)) <= frames.shape[2] / 32], 0)
+    alike = np.array([_tints(frame) @ tint for frame in frames]) > (0.45 * tint + _tints(background)) @ tint
     margin = 2 * round(frames.shape[2] / 80) + 1
     masks = ndimage.maximum_filter(ndimage.minimum_filter(alike, (1, 2, 2)), (1, margin, margin))
-    return _Changed(np.where(masks[..., None], background.astype(np.uint8), frames), masks.any(0))
+    painted = frames.copy()
+    painted[masks] = background
+    return _Changed(painted, masks.any(0))
 
 
 def dark(frames: Array, rate: float, rng: np.random.Generator) -> _Changed:
@@ -120,7 +122,7 @@ def _while_moving(change: _Change, stage: Stage, steps: Steps, rng: np.random.Ge
     travel = np.abs(places[onsets + window // 4] - places[onsets - 1]).sum(1) if window > 1 else np.ones(len(onsets))
     onset = int(rng.choice(onsets[travel >= np.median(travel)]))
     changed, faulty = change(frames[onset : onset + window], stage.rate, rng), steps[onset : onset + window].copy()
-    if np.array_equal(changed.frames, faulty["observation"][name]):
+    if all(map(np.array_equal, changed.frames, faulty["observation"][name])):
         return None
     faulty["observation"][name] = changed.frames
     return Staged(onset, faulty, name, region=changed.region)
@@ -134,7 +136,7 @@ FAULTS: dict[str, Fault] = {
 
 def _tints(pixels: Array) -> Array:
     """Colours without their brightness, unless that is all they have."""
-    grey = pixels.mean(-1, keepdims=True, dtype=np.float32)
+    grey = pixels @ np.full((pixels.shape[-1], 1), 1 / pixels.shape[-1], np.float32)
     return np.asarray(grey if pixels.shape[-1] == 1 else (pixels - grey) / (grey + 40))
 
 
@@ -155,8 +157,9 @@ def _with_ball(frames: Array, places: Array, rng: np.random.Generator) -> _Chang
     mottle = ndimage.gaussian_filter(rng.normal(size=(side, side, 1)), (radius / 12, radius / 12, 0))
     ball = (rng.uniform(0, 255, frames.shape[3]) + 20 * mottle / mottle.std()).clip(0, 255).astype(np.uint8)
     staged, region = frames.copy(), np.zeros(frames.shape[1:3], bool)
-    for frame, place in zip(staged, places.round().astype(int), strict=True):
-        rows, columns = np.nonzero(_distances(frames, place) <= radius)
-        frame[rows, columns] = ball[rows - place[0] + side // 2, columns - place[1] + side // 2]
-        region[rows, columns] = True
+    disc = np.argwhere(_distances(ball[None], np.full(2, side // 2)) <= radius)
+    for frame, place in zip(staged, places.round().astype(int) - side // 2, strict=True):
+        seen = disc[((disc + place >= 0) & (disc + place < region.shape)).all(1)]
+        pixels = tuple((seen + place).T)
+        frame[pixels], region[pixels] = ball[tuple(seen.T)], True
     return _Changed(staged, region)

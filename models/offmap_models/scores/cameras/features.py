@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from offmap.protocol.finding import Finding
-from offmap.spaces import Array, Spaces, Steps
+from offmap.spaces import Array, Steps
 from offmap_models.detection.accumulators import average
 from offmap_models.scores.cameras import patch_bank, patch_dynamics, pictures
 from offmap_models.scores.cameras.patch_dynamics import AXES, HORIZON, Seen
-from offmap_models.scores.cameras.per_camera import Camera, PerCamera, StateFields, fit_each
+from offmap_models.scores.cameras.per_camera import Camera, StateFields, per_camera
 from offmap_models.scores.source import Fit, Outputs, Run
 
 _KINDS = {"unfamiliar": "unfamiliar_object", "pose": "unexpected_scene", "ahead": "unexpected_scene"}
@@ -73,7 +73,7 @@ def _fit(camera: Camera, nominal: Sequence[Run]) -> Fit | None:
     return fit | patch_dynamics.fit_dynamics(episodes)
 
 
-class _Features:
+class PatchScores:
     def __init__(self, camera: Camera, fit: Fit) -> None:
         self._camera, self._fit = camera, fit
         self.specs = tuple(camera.spec(name, _FLOOR) for name in _KINDS)
@@ -126,6 +126,7 @@ class _Features:
         return Finding(kind=list(_KINDS.values())[index], key=self._camera.name, pixel=pixel)
 
     def view(self, state: Array, step: Steps, prediction: Outputs) -> View | None:
+        """Evidence for one agent's step, from the state before it. None if the camera was not encoded in it."""
         features = prediction[_output(self._camera)]
         if not len(_encoded(features)):
             return None
@@ -133,18 +134,4 @@ class _Features:
         return View(departure, patch_bank.nearest_frame(self._fit, self._patches(features)[0]))
 
 
-class FeatureScores(PerCamera[_Features]):
-    def view(self, key: str, state: Array, step: Steps, prediction: Outputs) -> View | None:
-        """Evidence for one agent's step, from the state before it. None if the camera was not encoded in it."""
-        if key not in self.parts:
-            return None
-        scorer, span = self.parts[key]
-        return scorer.view(state.reshape(1, -1)[:, span], step, prediction)
-
-
-def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
-    return fit_each(_fit, spaces, nominal)
-
-
-def load(spaces: Spaces, fit: Fit) -> FeatureScores:
-    return FeatureScores(_Features, spaces, fit)
+fit, load = per_camera(_fit, PatchScores)

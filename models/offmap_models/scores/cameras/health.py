@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from offmap.protocol.finding import Finding
-from offmap.spaces import Array, Spaces, Steps
+from offmap.spaces import Array, Steps
 from offmap_models.detection.accumulators import average, repeat
 from offmap_models.scores.cameras import pictures
-from offmap_models.scores.cameras.per_camera import Camera, PerCamera, StateFields, fit_each, spread_runs
+from offmap_models.scores.cameras.per_camera import Camera, StateFields, per_camera, spread_runs
 from offmap_models.scores.source import Fit, Outputs, Run
 
 _FLOOR = 3.0
@@ -193,9 +193,4 @@ class _Health:
         return finding(kind="sudden_change", pixel=camera.pixel(measured.sudden[0]))
 
 
-def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
-    return fit_each(_fit, spaces, nominal)
-
-
-def load(spaces: Spaces, fit: Fit) -> PerCamera[_Health]:
-    return PerCamera(_Health, spaces, fit)
+fit, load = per_camera(_fit, _Health)

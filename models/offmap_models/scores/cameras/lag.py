@@ -9,12 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from offmap.protocol.finding import Finding
-from offmap.spaces import Array, Spaces, Steps
+from offmap.spaces import Array, Steps
 from offmap_models.common.regression import principal_axes, ridge, spreads
 from offmap_models.detection.accumulators import average, average_path, cusum, repeat
 from offmap_models.detection.spec import ScoreSpec
 from offmap_models.scores.cameras import pictures
-from offmap_models.scores.cameras.per_camera import Camera, PerCamera, StateFields, fit_each, spread_runs
+from offmap_models.scores.cameras.per_camera import Camera, StateFields, per_camera, spread_runs
 from offmap_models.scores.source import Fit, Outputs, Run
 
 _LAGS_SECONDS = (0.1, 0.27, 0.43, 0.7)
@@ -129,9 +129,4 @@ class _Lag:
         return Finding(kind="camera_lagging", key=self._camera.name, observed=behind)
 
 
-def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
-    return fit_each(_fit, spaces, nominal)
-
-
-def load(spaces: Spaces, fit: Fit) -> PerCamera[_Lag]:
-    return PerCamera(_Lag, spaces, fit)
+fit, load = per_camera(_fit, _Lag)

@@ -1,7 +1,8 @@
 """Fits and runs one scorer for each camera, as a single source."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,7 +13,6 @@ from offmap_models.scores.source import Fit, Outputs, Run, ScoreSource
 
 _ASSUMED_RATE = 30.0
 _MOST_JOINTS = 128
-S = TypeVar("S", bound=ScoreSource)
 
 
 class Camera(NamedTuple):
@@ -86,16 +86,11 @@ def spread_runs(nominal: Sequence[Run], most_rows: int) -> Iterator[Run]:
         yield Run(run.steps[:longest], {name: values[:longest] for name, values in run.prediction.items()}, run.regime)
 
 
-def fit_each(fit: Callable[[Camera, Sequence[Run]], Fit | None], spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
-    fits = {camera.number: fit(camera, nominal) for camera in cameras(spaces)}
-    return {f"{number}.{name}": array for number, each in fits.items() for name, array in (each or {}).items()} or None
-
-
-class PerCamera(Generic[S]):
+class PerCamera:
     """A `ScoreSource` whose state and scores are those of each camera's scorer, end to end."""
 
-    def __init__(self, load: Callable[[Camera, Fit], S], spaces: Spaces, fit: Fit) -> None:
-        self.parts: dict[str, tuple[S, slice]] = {}
+    def __init__(self, load: Callable[[Camera, Fit], ScoreSource], spaces: Spaces, fit: Fit) -> None:
+        self.parts: dict[str, tuple[ScoreSource, slice]] = {}
         self.state_size = 0
         for camera in cameras(spaces):
             prefix = f"{camera.number}."
@@ -114,3 +109,15 @@ class PerCamera(Generic[S]):
         spec = self.specs[index]
         scorer, span = self.parts[spec.key or ""]
         return scorer.explain(scorer.specs.index(spec), state[:, span], steps, rows, prediction)
+
+
+def per_camera(
+    fit_one: Callable[[Camera, Sequence[Run]], Fit | None], load_one: Callable[[Camera, Fit], ScoreSource]
+) -> tuple[Callable[[Spaces, Sequence[Run]], Fit | None], Callable[[Spaces, Fit], PerCamera]]:
+    """A source's `fit` and `load`, from those for one camera."""
+
+    def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
+        fits = {camera.number: fit_one(camera, nominal) or {} for camera in cameras(spaces)}
+        return {f"{number}.{name}": array for number, each in fits.items() for name, array in each.items()} or None
+
+    return fit, partial(PerCamera, load_one)

@@ -66,15 +66,18 @@ def texture(greys: Array) -> Array:
 
 
 def spread(values: Array, radius: int, combine: np.ufunc) -> Array:
-    """With `np.maximum`, the largest value within `radius` of each place."""
-    for axis in (1, 2):
-        source = values.swapaxes(1, axis)
-        result = source.copy(order="K")
-        for offset in range(1, radius + 1):
-            combine(result[:, offset:], source[:, :-offset], out=result[:, offset:])
-            combine(result[:, :-offset], source[:, offset:], out=result[:, :-offset])
-        values = result.swapaxes(1, axis)
-    return values
+    """With `np.maximum`, the largest value within `radius` of each place. It also takes `np.minimum` and `np.add`."""
+    batch, height, width, *rest = values.shape
+    # With a neutral border between rows and between pictures, each shift is one pass over contiguous memory.
+    neutral = {"maximum": -np.inf, "minimum": np.inf, "add": 0}[combine.__name__]
+    padded = np.full((batch, height + radius, width + radius, *rest), neutral, values.dtype)
+    padded[:, :height, :width], flat = values, padded.ravel()
+    for stride in (padded[0, 0].size, math.prod(rest)):
+        source = flat.copy()
+        for offset in range(stride, stride * radius + 1, stride):
+            combine(flat[offset:], source[:-offset], out=flat[offset:])
+            combine(flat[:-offset], source[offset:], out=flat[:-offset])
+    return padded[:, :height, :width]
 
 
 def flow(before: Array, after: Array) -> Array:

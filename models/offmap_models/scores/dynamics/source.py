@@ -12,7 +12,7 @@ from offmap_models.detection.accumulators import average_path
 from offmap_models.detection.spec import ScoreSpec
 from offmap_models.scores.dynamics.evidence import LARGEST_WEIGHT, average, sum_hypotheses, weigh
 from offmap_models.scores.dynamics.hypotheses import Hypotheses
-from offmap_models.scores.features import ONE_REPEAT, RARELY, feature_keys, feature_names
+from offmap_models.scores.features import ONE_REPEAT, RARELY, feature_keys, feature_names, has_fault_tests
 from offmap_models.scores.source import Fit, Outputs, Run, Traces
 from offmap_models.worlds.dynamics.config import LONGEST_DELAY
 
@@ -29,10 +29,6 @@ _BIAS_MARGIN = 2.0
 _MOTOR_TOLERANCE, _LEAST_MOTOR_LIMIT = 0.03, 6.0
 _LEAST_DEVIATION = 0.3
 _CLEARLY_STUCK = 4.0
-
-
-def has_fault_tests(prediction: Outputs) -> bool:
-    return "fault_matches" in prediction
 
 
 def _groups(spaces: Spaces) -> Array:

@@ -10,7 +10,7 @@ from offmap.spaces import Array, Spaces, Steps
 from offmap_models.common.regression import slope
 from offmap_models.scores.features import feature_keys, feature_names, feature_periods, wrapped
 from offmap_models.scores.joints.readings import resting, usual_spreads
-from offmap_models.scores.source import Outputs
+from offmap_models.scores.source import Outputs, Run
 
 # A policy's torques also correlate with the readings that it reacts to, but less than this.
 _LEAST_AGREEMENT, _CLOSE_AGREEMENT = 0.8, 0.95
@@ -46,6 +46,11 @@ class Drivers(NamedTuple):
 
 def commands_of(spaces: Spaces, steps: Steps, prediction: Outputs) -> Array:
     return steps["action"] if spaces.actions.kind == "continuous" else prediction["action_code"]
+
+
+def drivers_in(spaces: Spaces, nominal: Sequence[Run]) -> Drivers:
+    runs = [(run.prediction["observed"][1:], run.steps["action"][1:]) for run in nominal if len(run.steps) > 2]
+    return find_drivers(spaces, runs)
 
 
 def find_drivers(spaces: Spaces, runs: Sequence[tuple[Array, Array]]) -> Drivers:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from offmap.spaces import Array, Spaces
-from offmap_models.scores.dynamics.source import has_fault_tests
-from offmap_models.scores.features import feature_keys, feature_periods
+from offmap_models.scores.features import feature_keys, feature_periods, has_fault_tests
 from offmap_models.scores.joints import history
 from offmap_models.scores.joints.commands import Drivers, commands_of, find_drivers, in_feature_units
 from offmap_models.scores.joints.errors import STATISTICS
@@ -19,8 +18,6 @@ from offmap_models.scores.source import Fit, Run
 
 SETTLING_ROWS = 10
 """The averages need this long to forget that the robot was taken to be at rest."""
-MOST_FEATURES = 512
-_FEWEST_ROWS = 500
 _PIECE_ROWS, _MOST_STEPPED_ROWS = 500, 60_000
 _MOST_ROWS, _MOST_VALUES = 12_000, 30_000_000
 # Some joints rest so still that a touch would be hundreds of their errors. As shares of a feature's spread.
@@ -36,18 +33,8 @@ _IDLE_TRAVEL = 4
 _USUAL_ERROR = 0.25
 
 
-def applies(spaces: Spaces, nominal: Sequence[Run]) -> bool:
-    return suits(spaces, np.array([len(run.steps) for run in nominal]))
-
-
-def suits(spaces: Spaces, lengths: Array) -> bool:
-    """Whether runs of these lengths are enough, in each fold too. Most rows must be in runs that are long enough."""
-    usable = lengths[lengths >= _shortest_run(spaces.rate)]
-    enough = usable.sum() >= max(_FEWEST_ROWS, lengths.sum() / 2)
-    return bool(enough and 0 < len(feature_periods(spaces)) <= MOST_FEATURES)
-
-
-def _shortest_run(rate: float | None) -> int:
+def shortest_run(rate: float | None) -> int:
+    """In rows. The regressions learn nothing from a shorter one."""
     return int(2 * SETTLING_ROWS * history.stretch(rate)) + 17
 
 
@@ -117,7 +104,7 @@ def _pieces(spaces: Spaces, nominal: Sequence[Run]) -> tuple[list[tuple[Array, A
     They are short enough to be stepped side by side.
     """
     stretch = history.stretch(spaces.rate)
-    length, shortest = int(_PIECE_ROWS * stretch), _shortest_run(spaces.rate) - 2
+    length, shortest = int(_PIECE_ROWS * stretch), shortest_run(spaces.rate) - 2
     places = [(run, start) for run in nominal for start in range(1, len(run.steps) - shortest, length)]
     places = places[:: -(-sum(len(run.steps) for run in nominal) // int(_MOST_STEPPED_ROWS * stretch))]
     places.sort(key=lambda place: -min(length, len(place[0].steps) - place[1]))

@@ -11,7 +11,7 @@ from offmap_models.detection.accumulators import Bank
 from offmap_models.scores.features import feature_keys, feature_names, feature_periods, wrapped
 from offmap_models.scores.joints import errors
 from offmap_models.scores.joints.commands import commands_of
-from offmap_models.scores.joints.fitting import LEAST_ERRORS, SETTLING_ROWS, applies, drivers_of, fit, load_history
+from offmap_models.scores.joints.fitting import LEAST_ERRORS, SETTLING_ROWS, drivers_of, fit, load_history
 from offmap_models.scores.joints.history import (
     OWN_INPUTS,
     RECENT_SPEED,
@@ -26,8 +26,7 @@ from offmap_models.scores.joints.history import (
 from offmap_models.scores.joints.statistics import specs_of, statistics_of
 from offmap_models.scores.source import Fit, Outputs, Traces
 
-__all__ = ["applies", "fit", "load"]
-
+__all__ = ["fit", "load"]
 
 _DAY_SPAN = 60
 _SUDDEN = 10
@@ -80,9 +79,10 @@ class JointScores:
         )
         self._accumulated = slice(self._history.state_size, self._history.state_size + self._bank.memory_size)
         self._day_start = self._accumulated.stop + errors.MEMORY * count
-        self._day = floats(self._follows), float(gains(rate, _DAY_SPAN)[0]), float(fitted.get("usual_error", 0))
-        self.state_size = self._day_start + count * bool(self._day[-1]) + self._history.servo_state_size
-        self.specs = specs_of(spaces, fitted)
+        self._usual_error = float(fitted.get("usual_error", 0))
+        self._day = floats(self._follows), float(gains(rate, _DAY_SPAN)[0]), self._usual_error
+        self.state_size = self._day_start + count * bool(self._usual_error) + self._history.servo_state_size
+        self.specs, self.unsettled = specs_of(spaces, fitted), "servo" in fitted
 
     def step(self, state: Array, steps: Steps, rows: Array, prediction: Outputs) -> tuple[Array, Array]:
         stepped = self._step(state, steps, rows, prediction)
@@ -101,7 +101,7 @@ class JointScores:
         errors.terms_of(state, self._accumulated.stop, rows, *measured, *self._settings, terms, going_on)
         allowed = np.where(rows < self._settling, _WHILE_SETTLING, np.minimum(rows / (_FADING * self._settling), 1))
         scores = self._bank.step(state[:, self._accumulated], terms, going_on) * self._units
-        if self._day[-1]:
+        if self._usual_error:
             errors.excuse(state, self._day_start, rows, standard[:, 3], *self._day, scores)
         return _Stepped(state, scores * allowed.astype(np.float32)[:, None, None], inputs, expected, standard)
 

@@ -8,13 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from offmap.protocol.finding import Finding
-from offmap.spaces import Array, Spaces, Steps
-from offmap_models.scores.cameras.per_camera import Camera, PerCamera, fit_each
+from offmap.spaces import Array, Steps
+from offmap_models.scores.cameras.per_camera import Camera, per_camera
 from offmap_models.scores.cameras.pictures import block_means
-from offmap_models.scores.motion.frames import applies, fitting_runs, packed, small, small_run, unpacked
+from offmap_models.scores.motion.frames import fitting_runs, packed, small, small_run, unpacked
 from offmap_models.scores.source import Fit, Outputs, Run
-
-__all__ = ["applies", "fit", "load"]
 
 _MARGIN = 8
 # The largest nominal change scores this much. A usual one as the scale would let a rare flash raise every limit.
@@ -67,9 +65,4 @@ class _Appearance:
         return Finding(kind=_KINDS[index], key=self._camera.name, pixel=pixel, first_step=int(rows[0]))
 
 
-def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
-    return fit_each(_fit, spaces, nominal)
-
-
-def load(spaces: Spaces, fit: Fit) -> PerCamera[_Appearance]:
-    return PerCamera(_Appearance, spaces, fit)
+fit, load = per_camera(_fit, _Appearance)

@@ -5,14 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offmap.spaces import Array, Spaces
+from offmap.spaces import Array
 from offmap_models.scores.cameras.per_camera import Camera, spread_runs
 from offmap_models.scores.cameras.pictures import block_means, in_parts
 from offmap_models.scores.source import Run
 
 _SIDE, _SHORTEST_SIDE = 32, 16
-_SHORTEST_EPISODE = 100
-_FEWEST_ROWS, _MOST_ROWS = 2000, 40_000
+_MOST_ROWS = 40_000
 _SHIFTS = np.array([0, 8, 16], np.int32)
 
 
@@ -24,12 +23,6 @@ class Moves(NamedTuple):
     actions: Array
     paused: Array
     rows: Array
-
-
-def applies(spaces: Spaces, nominal: Sequence[Run]) -> bool:
-    """Not if episodes end before an average could rise."""
-    lengths = [len(run.steps) for run in nominal]
-    return bool(np.median(lengths) >= _SHORTEST_EPISODE and sum(lengths) >= _FEWEST_ROWS)
 
 
 def fitting_runs(camera: Camera, nominal: Sequence[Run]) -> list[Run]:

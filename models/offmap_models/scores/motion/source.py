@@ -5,14 +5,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from offmap.protocol.finding import Finding
-from offmap.spaces import Array, Spaces, Steps
+from offmap.spaces import Array, Steps
 from offmap_models.detection.accumulators import repeat
-from offmap_models.scores.cameras.per_camera import Camera, PerCamera, StateFields, fit_each
+from offmap_models.scores.cameras.per_camera import Camera, StateFields, per_camera
 from offmap_models.scores.motion import absence, slow_change
-from offmap_models.scores.motion.frames import Moves, applies, fitting_runs, packed, small, small_run, unpacked
+from offmap_models.scores.motion.frames import Moves, fitting_runs, packed, small, small_run, unpacked
 from offmap_models.scores.source import Fit, Outputs, Run
-
-__all__ = ["applies", "fit", "load"]
 
 
 def _still(before: Array, after: Array) -> Array:
@@ -62,9 +60,4 @@ class _Motion:
         return (self._slow if index else self._absence).explain(kept, int(rows[0]))
 
 
-def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit | None:
-    return fit_each(_fit, spaces, nominal)
-
-
-def load(spaces: Spaces, fit: Fit) -> PerCamera[_Motion]:
-    return PerCamera(_Motion, spaces, fit)
+fit, load = per_camera(_fit, _Motion)
