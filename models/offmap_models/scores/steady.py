@@ -48,4 +48,5 @@ class Steady:
 
 
 def load(spaces: Spaces, fit: Fit) -> PredictorScores:
-    return PredictorScores(Steady(spaces, fit))
+    # Another day's level is no error here, so it needs no margin.
+    return PredictorScores(Steady(spaces, fit), margin=1)

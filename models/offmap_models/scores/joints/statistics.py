@@ -23,12 +23,11 @@ class Statistic(NamedTuple):
 
     def accumulator(self, rate: float | None) -> Accumulator:
         gain = float(gains(rate, self.span)[0])
-        if self.name in _OF_TRAVEL:
+        if self.name in ("stuck", "unanswered"):
             return Accumulator(self.name, keep=1 - gain)
         return Accumulator.averaging(self.name, gain, self.factor, one_sided=self.finding == "lag")
 
 
-_OF_TRAVEL = ("stuck", "unanswered")
 _STATISTICS = (
     Statistic("jump", "jump", 0, 1),
     Statistic("shake", "shaking", 10, 4),
@@ -40,8 +39,9 @@ _STATISTICS = (
     Statistic("unanswered", "unanswered", 90, 1),
     Statistic("slow_lag", "lag", 240, 12),
 )
-# It is an error's slack, and the lowest limit, for a robot that its logs predict almost exactly.
+# It is an average's slack, and the lowest limit, for a robot that its logs predict almost exactly.
 _USUAL_PEAK = 3.0
+_SLACKS = {"jump": 2, "stuck": 1, "unanswered": 1}
 # More slack for a reading of which the logs show little, and for errors that have long tails or change with the day.
 _UNKNOWN, _LOOSE = 10, 2
 
@@ -63,7 +63,7 @@ def specs_of(spaces: Spaces, fitted: Fit) -> tuple[ScoreSpec, ...]:
         # Where other joints tell of the day, half of the margin is enough.
         told = number in EXCUSED and like_the_others[f]
         loose = coarse[f] or (name in ("drift", "offset", "lag") and not told)
-        slack = _UNKNOWN if idle[f] or left_to_a_network[f] else _LOOSE if loose else 1
+        slack = (_UNKNOWN if idle[f] or left_to_a_network[f] else 1) * (_LOOSE if loose else 1)
         # Each statistic costs budget. With a command, `drift` sees what `push` does.
         needed = name != "push" if follows[f] else name in ("jump", "stuck") or not left_to_a_network[f]
         return ScoreSpec(
@@ -72,7 +72,7 @@ def specs_of(spaces: Spaces, fitted: Fit) -> tuple[ScoreSpec, ...]:
             names[f],
             statistic=name,
             floor=min(ONE_REPEAT, 2.5 * float(fitted["most_travel"])) if name == "stuck" else _USUAL_PEAK,
-            slack=slack * (1 if name in _OF_TRAVEL else _USUAL_PEAK),
+            slack=slack * _SLACKS.get(name, _USUAL_PEAK),
             group="coarse" if coarse[f] else "",
             margin=(1 + ANOTHER_DAY) / 2 if told else ANOTHER_DAY,
             may_halt=needed,
