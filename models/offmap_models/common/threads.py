@@ -2,8 +2,10 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from itertools import islice
 from typing import TypeVar
 
 from threadpoolctl import threadpool_limits
@@ -28,6 +30,16 @@ def threaded(work: Callable[[Item], Result], items: Sequence[Item], description:
         finally:
             unwanted.set()
             pool.shutdown(cancel_futures=True)
+
+
+def ahead(work: Callable[[Item], Result], items: Iterable[Item], count: int) -> Iterator[Result]:
+    """Like `map`, while one other thread works on the next `count` items."""
+    with ThreadPoolExecutor(1) as pool:
+        futures = (pool.submit(work, item) for item in items)
+        waiting = deque(islice(futures, count))
+        while waiting:
+            waiting.extend(islice(futures, 1))
+            yield waiting.popleft().result()
 
 
 def end_if_unwanted() -> None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import count, groupby
+from itertools import groupby
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from offmap.protocol.halt import Cause
 from offmap.protocol.messages import Source
 from offmap.robots.alignment import silence_reason
 from offmap.spaces import Array, Steps
+from offmap_models.common.threads import ahead
 from offmap_models.logs.episode import Episode, piece_rows
 from offmap_models.monitoring.detector import Detector, Explanation
 from offmap_models.monitoring.episode_batches import BATCH_EPISODES, EpisodeCursor, run_batched
@@ -117,15 +118,20 @@ def replay_with(detector: Detector, episodes: Sequence[Episode], explain: bool =
         results |= {name: values for name, values in optional.items() if values is not None}
         return np.column_stack([decided.states, numbers * ~halts, unfailed]), results
 
-    def track(number: int, episode: Episode) -> EpisodeCursor:
+    # An episode that is read in one piece holds no file or decoder open. So more fit in a batch, and are read ahead.
+    short = max((episode.rows for episode in episodes), default=0) <= piece_rows(detector.dtype.itemsize)
+
+    def track(numbered: tuple[int, Episode]) -> EpisodeCursor:
+        number, episode = numbered
         row, state = start_of(detector, episode)
         offsets[number] = episode.first_step - row
         pieces = episode.steps(detector.model.spaces, detector.h_size, f"model {detector.model.name}", first=row == 0)
-        return EpisodeCursor(pieces, np.append(state, np.full(2, number, np.float32)), row)
+        return EpisodeCursor(
+            iter(list(pieces)) if short else pieces, np.append(state, np.full(2, number, np.float32)), row
+        )
 
-    # An episode that is read in one piece holds no file or decoder open, so more of those fit in a batch.
-    short = max((episode.rows for episode in episodes), default=0) <= piece_rows(detector.dtype.itemsize)
-    results = run_batched(step, map(track, count(1), episodes), BATCH_EPISODES * (3 if short else 1))
+    width, numbered = BATCH_EPISODES * (3 if short else 1), enumerate(episodes, 1)
+    results = run_batched(step, ahead(track, numbered, width) if short else map(track, numbered), width)
     for number, (episode, result) in enumerate(zip(episodes, results, strict=True), 1):
         finding, reason = explained.pop(number, _stated_halt(episode))
         failure_step, failure = failures.pop(number, (None, None))
