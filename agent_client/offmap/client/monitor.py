@@ -7,7 +7,6 @@ import threading
 from collections.abc import Mapping, Sequence
 from concurrent import futures
 from contextlib import suppress
-from dataclasses import fields
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Literal
@@ -233,6 +232,21 @@ def connect(
     Raises:
         InputError: An argument is unusable, halts cannot be kept on disk, or the service refuses the agent.
     """
-    arguments = locals()
-    options = Options(**{each.name: arguments[each.name] for each in fields(Options)})
+    options = Options(
+        agent=agent,
+        on_halt=on_halt,
+        on_warning=on_warning,
+        on_failure=on_failure,
+        model=model,
+        token=token,
+        timeout=timeout,
+        connect_timeout=connect_timeout,
+        on_unreachable=on_unreachable,
+        shadow=shadow,
+        labels=labels,
+        max_gap=max_gap,
+        max_lag=max_lag,
+        max_failures=max_failures,
+        store=store,
+    )
     return Monitor(WebSocketTransport(url, options), options)
