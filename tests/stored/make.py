@@ -22,8 +22,9 @@ from offmap_models.monitoring.detector import Detector
 from offmap_models.monitoring.replay import replay, replay_with
 from offmap_models.training.calibration import calibrate
 from offmap_models.worlds.families import PRESETS
-from tests import cameras
+from tests import cameras, servos
 from tests.frameworks.runs import write_run
+from tests.models.scores.test_predictors import cycle, hover, tank
 from tests.models.worlds.test_families import tiny
 from tests.servers import Redis, Service, wait_for
 from tests.stored.surface import surface
@@ -125,6 +126,7 @@ def _families(folder, scratch):
     shutil.copy(run.folder / "episode.npz", folder / "dreamer")
     _robot_families(folder, scratch)
     _rendered_family(folder / "rendered", scratch)
+    _predictor_families(folder, scratch)
     return {each.name: family_scores(each) for each in folder.iterdir()}
 
 
@@ -153,6 +155,20 @@ def _robot_families(folder, scratch):
         shutil.copy(next((scratch / "tried").glob("*.npz")), folder / name / "episode.npz")
         faulty = scratch / ("covered" if name == "pretrained_features" else "faulty")
         shutil.copy(next(faulty.glob("*.npz")), folder / name / "faulty.npz")
+
+
+def _predictor_families(folder, scratch):
+    """Models without a network, for the logs that call for each further predictor."""
+    for name, (make_episode, faulty) in {
+        "neighbours": (cycle, cycle(99, stops=True)),
+        "effort": (hover, hover(99, thrust=0.6).head(120)),
+        "steady": (tank, tank(99, leaks_from=400).head(900)),
+    }.items():
+        model = servos.fit([make_episode(seed) for seed in range(25)], scratch / name)
+        assert name in model.calibrations["model"].fits
+        model.save(folder / name / "model", model.calibrations)
+        for file, episode in {"episode": make_episode(98).head(16), "faulty": faulty}.items():
+            np.savez_compressed(folder / name / file, **next(episode.read(["state", "action"])))
 
 
 def _record_robot(folder, frames, joints, commands):

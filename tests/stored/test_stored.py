@@ -16,7 +16,7 @@ from tests.servers import Redis, Service
 from tests.stored.make import HALT_STEP, Filmed, family_halt, family_scores
 from tests.stored.surface import missing, surface
 
-RELEASES = ["1", "2", "3", "4", "5"]
+RELEASES = ["1", "2", "3", "4", "5", "6"]
 
 
 @pytest.fixture(params=RELEASES)

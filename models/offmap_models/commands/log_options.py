@@ -116,8 +116,8 @@ def reader_options(command: Command) -> Command:
     @click.option(
         "--action-timing",
         type=click.Choice(["next", "previous"]),
-        help="Whether a row holds the action chosen next, or the previous one, which led to it.  "
-        "[default: next in tables, previous in .npz]",
+        help="Whether a row holds the action chosen next, or the previous one, which led to it. "
+        "Minari, DreamerV3's chunks and bags state their own.  [default: next in tables, previous in .npz]",
     )
     @click.option(
         "--action-limits",

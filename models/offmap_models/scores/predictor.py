@@ -46,11 +46,13 @@ class PredictorScores:
     # A channel that a fold leaves out may be watched in the end.
     unsettled = True
 
-    def __init__(self, predictor: Predictor, margin: float = ANOTHER_DAY) -> None:
+    def __init__(self, predictor: Predictor, margin: float = ANOTHER_DAY, floor: float = 0) -> None:
         self._predictor, self._bank = predictor, Bank(predictor.accumulators, len(predictor.labels))
         self.state_size = predictor.state_size + self._bank.memory_size
         self.specs = tuple(
-            ScoreSpec(f"{predictor.name}.{feature}.{each.name}", key, feature, statistic=each.name, margin=margin)
+            ScoreSpec(
+                f"{predictor.name}.{feature}.{each.name}", key, feature, statistic=each.name, margin=margin, floor=floor
+            )
             for each in predictor.accumulators
             for key, feature in predictor.labels
         )

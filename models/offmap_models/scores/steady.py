@@ -18,6 +18,8 @@ from offmap_models.scores.source import Fit, Outputs, Run
 
 # In steps at 30 Hz. A robot may begin anywhere, and has `_SETTLING` steps to reach its level.
 _SETTLING, _LEVEL_SPAN, _ERROR_SPAN = 300, 900, 30
+# However still a reading kept, it may creep by the product of these, in spreads, as a motor does that warms up.
+_LEAST_ERROR, _LEAST_LIMIT = 0.1, 3
 
 
 def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit:
@@ -29,7 +31,8 @@ def fit(spaces: Spaces, nominal: Sequence[Run]) -> Fit:
     usual, spread = np.median([np.sqrt((each**2).mean(0)) for each in errors], axis=0), np.concatenate(runs).std(0)
     # Nothing is known of a reading that most runs show as a constant.
     steady = (LEAST_NOISE * spread < usual) & (usual < SLOW * spread) & (feature_periods(spaces) == 0)
-    return {"scales": np.where(steady & (drivers_in(spaces, nominal).command < 0), usual, np.inf)}
+    watched = steady & (drivers_in(spaces, nominal).command < 0)
+    return {"scales": np.where(watched, np.maximum(usual, _LEAST_ERROR * spread), np.inf)}
 
 
 class Steady:
@@ -49,4 +52,4 @@ class Steady:
 
 def load(spaces: Spaces, fit: Fit) -> PredictorScores:
     # Another day's level is no error here, so it needs no margin.
-    return PredictorScores(Steady(spaces, fit), margin=1)
+    return PredictorScores(Steady(spaces, fit), margin=1, floor=_LEAST_LIMIT)

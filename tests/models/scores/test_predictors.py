@@ -52,20 +52,22 @@ def test_a_fault_from_the_first_step_shows_in_the_commands(tmp_path):
         assert result.reason.startswith("action[0] has had to be set otherwise")
 
 
-def tank(seed, leaks_from=None):
-    """For 50 s. A pressure settles at another level in each episode, and a fan's speed wanders."""
+def tank(seed, leaks_from=None, warming=0.0):
+    """For 50 s. A pressure settles at another level in each episode, a fan's speed wanders, and a temperature stays."""
     rng, rows = np.random.default_rng(seed), np.arange(1500)
     wander = lfilter([1], [1, -0.98], rng.normal(0, 0.1, (1500, 2)), axis=0)
     pressure = rng.uniform(-20, 20) * (1 - np.exp(-rows / 50)) + wander[:, 0]
     if leaks_from:
         pressure -= 0.015 * np.maximum(rows - leaks_from, 0)
-    return logged(f"tank-{seed}", np.c_[pressure, wander[:, 1]], np.zeros((1500, 0)))
+    temperature = rng.uniform(30, 40) + warming * rows / 1500 + rng.normal(0, 0.03, 1500)
+    return logged(f"tank-{seed}", np.c_[pressure, wander[:, 1], temperature], np.zeros((1500, 0)))
 
 
-def test_a_reading_that_creeps_from_its_level_is_caught_wherever_that_level_lay(tmp_path):
+def test_a_reading_that_leaves_its_level_is_caught_but_not_one_that_warms_up(tmp_path):
     model = fit([tank(seed) for seed in range(25)], tmp_path)
-    assert np.isfinite(model.calibrations["model"].fits["steady"]["scales"]).tolist() == [True, False]
-    assert sum(each.halt_step is not None for each in replay(model, [tank(seed) for seed in range(100, 130)])) <= 3
+    assert np.isfinite(model.calibrations["model"].fits["steady"]["scales"]).tolist() == [True, False, True]
+    warming = [tank(seed, warming=1) for seed in range(100, 130)]
+    assert sum(each.halt_step is not None for each in replay(model, warming)) <= 3
     for result in replay(model, [tank(seed, leaks_from=700) for seed in range(200, 205)]):
         assert (result.finding.kind, result.finding.feature, result.halt_step > 700) == ("strayed", "base", True)
         assert result.finding.observed < result.finding.expected - 2
