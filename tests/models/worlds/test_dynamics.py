@@ -18,6 +18,8 @@ from offmap_models.drills.faults.environments import Bias, Delay, Motor, Noise, 
 from offmap_models.drills.trials import trial
 from offmap_models.loading.open_model import open_model
 from offmap_models.monitoring.detector import Detector
+from offmap_models.scores.dynamics import source as dynamics_scores
+from offmap_models.scores.source import Run
 from offmap_models.worlds.dynamics.model import Dynamics, DynamicsConfig
 from tests.models.balancer import Balancer, hold_up, record
 
@@ -56,6 +58,18 @@ def test_motors_that_have_warmed_up_are_not_halted(robot):
         return gym.wrappers.TransformAction(Balancer(length=1000), lambda action: 0.96 * action, None)
 
     assert [halt(robot.detector, warm(), seed) for seed in range(900, 903)] == [None] * 3
+
+
+def test_a_fault_that_looks_like_weaker_motors_gets_the_same_room_as_they_do():
+    """One motor, four delays, and a bias and a push in one feature. The first delay has the motor's own match."""
+    rng, spaces = np.random.default_rng(0), Spaces({"x": Key("vector", (1,))}, Actions("continuous", (-1,), (1,)))
+    matches, readings = rng.standard_normal((4000, 1, 7), np.float32), rng.standard_normal((4000, 1), np.float32)
+    matches[..., 1] = matches[..., 0]
+    prediction = {"fault_matches": matches, "fault_signals": np.full_like(matches, 40), "observed": readings}
+    prediction |= {"previous": -readings, "activity": np.ones_like(readings)}
+    motor, alike, other = dynamics_scores.fit(spaces, [Run(np.zeros(4000), prediction)])["scales"][0, :3]
+    assert alike == pytest.approx(motor, rel=0.1)
+    assert other == pytest.approx(motor - 0.03 * 40 / 6, abs=0.03)
 
 
 @pytest.mark.parametrize("share", [0.5, 0.7])

@@ -82,9 +82,18 @@ def _fit_regime(runs: Sequence[Outputs], regime: int, groups: Array) -> Fit:
         own = spans == span
         averages = np.concatenate([average_path((run - means)[:, own], 1 / span) for run in terms])
         scales[own] = np.max([scales[own], averages.std(0), np.abs(averages).max(0) / _NOMINAL_PEAK], axis=0)
-    motors, effects = np.flatnonzero(groups == 0), signals * np.minimum(signals / usual_signals, LARGEST_WEIGHT)
-    scales[motors] += _MOTOR_TOLERANCE * effects.mean(0)[motors] / _LEAST_MOTOR_LIMIT
+    if len(motors := np.flatnonzero(groups == 0)):
+        effects = _effects_of_motors(runs, regime, motors[-1], np.concatenate(terms))
+        effects[motors] = (signals * np.minimum(signals / usual_signals, LARGEST_WEIGHT)).mean(0)[motors]
+        scales[: len(effects)] += _MOTOR_TOLERANCE * effects / _LEAST_MOTOR_LIMIT
     return {"usual_signals": usual_signals, "never_rests": never_rests.astype(float), "means": means, "scales": scales}
+
+
+def _effects_of_motors(runs: Sequence[Outputs], regime: int, together: int, terms: Array) -> Array:
+    """Weaker motors also look like a delay or a push, as far as those faults' `terms` go with the motors' match."""
+    signals, matches = (np.concatenate([run[name][1:, regime] for run in runs]) for name in _WEIGHED[:2])
+    match = matches[:, together].clip(-LARGEST_WEIGHT, LARGEST_WEIGHT)
+    return np.asarray(np.abs((signals[:, together] * match) @ terms[:, : signals.shape[1]]) / (match @ match + 1e-12))
 
 
 class DynamicsScores:
