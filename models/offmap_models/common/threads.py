@@ -1,4 +1,4 @@
-"""Work on logs that is spread over the cores. Decoders, networks and NumPy's larger operations all release the GIL."""
+"""Work on logs that is spread over the cores. Decoders, networks and NumPy's larger operations release the GIL."""
 
 import os
 import threading
