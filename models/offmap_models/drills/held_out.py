@@ -41,13 +41,12 @@ def find_held_out(model: Model, episodes: Sequence[Episode], device: str = "cpu"
     untrained, fitted_on = unseen(episodes, model.trained_on()), set(model.calibrations["model"].fitted_on)
     engine, taker = open_engine_for_logs(model, 0, device), f"model {model.name}"
     if fresh := [episode for episode in untrained if episode.identity not in fitted_on]:
-        note = f"left out {len(episodes) - len(fresh)} episodes that the model was fitted on"
+        seen = len(episodes) - len(fresh)
+        note = f"left out {seen} episodes that the model was fitted on" if seen else None
         chosen = sample(fresh, _MOST_EPISODES, _MOST_BYTES // model.spaces.dtype().itemsize)
         parts = [each for episode in chosen for each in between_gaps(episode, model.spaces.rate)]
         steps = threaded(lambda each: np.concatenate(list(each.valid_steps(model.spaces, 0, taker))), parts, "reading")
-        return [HeldOut(Detector(model, engine=engine), _stretches(steps))], note if len(fresh) < len(
-            episodes
-        ) else None
+        return [HeldOut(Detector(model, engine=engine), _stretches(steps))], note
     if not untrained or (len(untrained) < FEWEST_EPISODES and len(untrained) < len(fitted_on)):
         raise NoneHeldOut(f"model {model.name} was fitted on all of these episodes: give others")
     folds = cross_fit(engine, model.spaces, untrained, taker=taker).folds

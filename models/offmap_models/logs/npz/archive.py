@@ -17,6 +17,7 @@ import numpy as np
 
 from offmap.errors import InputError
 from offmap.spaces import Array, shape_text
+from offmap_models.common.threads import THREADS
 from offmap_models.logs.episode import Rows, piece_rows, require_small_rows
 from offmap_models.logs.temp_arrays import TempArrays, Ticket
 
@@ -188,5 +189,5 @@ class _Contents:
         }
 
 
-# The episodes of one file are read one after another, and share one decoding.
-_contents = lru_cache(maxsize=2)(_Contents)
+# The episodes of one file are read one after another, and share one decoding. Each thread is in a file of its own.
+_contents = lru_cache(maxsize=2 * THREADS)(_Contents)
