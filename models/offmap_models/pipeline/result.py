@@ -72,7 +72,7 @@ def budget_lines(model: Model, hz: float | None, agents: int) -> Iterator[str]:
         thresholds, whose = calibration.thresholds, " for an agent's own h" if source == "agent" else ""
         yield f"Aimed at {asked_text(thresholds, hz)}{whose}; {shown_text(thresholds, hz)}."
         if thresholds.widened:
-            yield f"The later episodes halted more often than that, so {thresholds.widened} limits were widened."
+            yield f"The later episodes halted more often, so offmap widened {thresholds.widened} of the limits."
     daily = agents * (hz or _ASSUMED_HZ) * _SECONDS_A_DAY / thresholds.steps_between_false_halts
     fleet = "1 agent" if agents == 1 else f"{agents} agents"
     yield (

@@ -19,8 +19,8 @@ _FEATURES_SHOWN = 4
 _SCORES_SHOWN = 12
 # A picture that does not follow its action differs from the prediction, though the model may redraw it well.
 _COMPARISONS = {"changed": "prior", "swapped": "prior", "wrong_view": "prior", "unrecognised": "post"}
-# In these, `expected` is what the feature reads in good attempts at the task.
-_AGAINST_GOOD_ATTEMPTS = ("empty_grasp", "dropped", "skipped", "off_course")
+# In these, `expected` is a level, which gets a line with this label.
+_LEVELS = dict.fromkeys(("empty_grasp", "dropped", "skipped", "off_course"), "good attempts") | {"strayed": "its level"}
 _LARGEST_PNG_PIXELS = 96 * 96
 _HEAT_STOPS = (0, 0.15, 0.5, 0.8, 1)
 _HEAT_RGBA = ((90, 20, 110, 0), (120, 28, 109, 0), (212, 72, 66, 190), (250, 160, 20, 235), (252, 250, 170, 255))
@@ -135,8 +135,8 @@ def _highest(scene: Scene, scores: dict[str, Array], highs: dict[str, list[float
 
 def _feature(feature: Feature, finding: Finding | None) -> dict[str, Any]:
     lines = {"commanded": feature.commanded, "expected": feature.expected}
-    if finding and finding.feature == feature.name and finding.kind in _AGAINST_GOOD_ATTEMPTS:
-        lines["good attempts"] = np.full(len(feature.measured), finding.expected, float)
+    if finding and finding.feature == feature.name and finding.kind in _LEVELS:
+        lines[_LEVELS[finding.kind]] = np.full(len(feature.measured), finding.expected, float)
     known = {name: listed(values, 7) for name, values in lines.items() if np.isfinite(values).any()}
     return {"name": feature.name, "measured": listed(feature.measured, 7), **known}
 

@@ -15,7 +15,8 @@ from offmap_models.monitoring.replay import replay
 from offmap_models.scores.cameras import health
 from offmap_service.console.report import Report
 from tests.models.cameras import test_camera_scores as cameras
-from tests.servos import RATE, demonstration, logged
+from tests.models.scores.test_predictors import tank
+from tests.servos import RATE, demonstration, fit, logged
 
 ELBOW, ONSET = 2, 100
 SECONDS = np.arange(1, 241 - ONSET) / RATE
@@ -62,6 +63,12 @@ def test_a_joints_sentence_and_chart_agree_with_the_log(servos, fault, seed):
         [seconds] = re.findall(rf"({NUMBER}) s\b", result.reason)
         flat = np.abs(readings[: step + 1, ELBOW] - measured) <= (0 if finding.kind == "stuck" else 3e-3) + 1e-6
         assert float(seconds) == pytest.approx((step - np.flatnonzero(~flat)[-1] - 1) / RATE, abs=2 / RATE, rel=0.05)
+
+
+def test_a_strayed_readings_chart_has_the_level_that_its_sentence_names(tmp_path):
+    result, scene = shown(fit([tank(seed) for seed in range(20)], tmp_path), tank(99, leaks_from=700))
+    chart, said = scene["features"][0], [float(each) for each in re.findall(NUMBER, result.reason)]
+    assert said == pytest.approx([chart[line][scene["focus"]] for line in ("measured", "its level")], rel=1e-3)
 
 
 def test_a_gap_gives_the_logged_times(servos):

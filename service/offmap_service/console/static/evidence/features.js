@@ -5,6 +5,7 @@ const LINES = [
   { label: "commanded", tone: "muted" },
   { label: "expected", tone: "warning", dashed: true },
   { label: "good attempts", tone: "good", dashed: true },
+  { label: "its level", tone: "good", dashed: true },
   { label: "measured", tone: "accent" },
   { label: "error", tone: "danger" },
 ];
