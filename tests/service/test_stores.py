@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 import sqlite3
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -16,6 +17,8 @@ from hypothesis import strategies as st
 
 from offmap import InputError, OffmapError
 from offmap.protocol.halt import Halt
+from offmap_service.agents.fleet import FleetState
+from offmap_service.agents.registry import AgentRegistry
 from offmap_service.errors import Unavailable
 from offmap_service.settings import Settings, state_folder
 from offmap_service.state.active_halts import ActiveHalts
@@ -300,3 +303,18 @@ def test_active_halts_end_the_same_in_whatever_order_copies_arrive(copies):
         assert [active for id_, active in changes if id_ == one.id] in ([], [True], [True, False])
         if known := book.get(one.id):
             assert known.confirmed == any(copy.confirmed for copy in copies if copy.id == one.id)
+
+
+def test_counts_that_are_being_written_are_counted_once(store, monkeypatch):
+    exchange, usage, first_read = store.exchange, store.usage, threading.Event()
+    monkeypatch.setattr(store, "exchange", lambda *report: first_read.wait(30) and exchange(*report))
+    monkeypatch.setattr(store, "usage", lambda: (usage(), first_read.set())[0])
+
+    async def count():
+        sync = StoreSync(store, ActiveHalts())
+        sync.read_problem = None
+        fleet = FleetState(sync, AgentRegistry(sync.active_halts, 1), "here", Settings())
+        fleet.usage["attempts"] += 3
+        return (await asyncio.gather(fleet.exchange(), fleet.usage_so_far()))[1]
+
+    assert asyncio.run(count()) == {"attempts": 3}

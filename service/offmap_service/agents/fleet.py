@@ -32,6 +32,7 @@ _READINGS_SECONDS = 2.0
 _ROUND_SECONDS = 0.5
 _SECONDS_BETWEEN_ROUNDS = 0.02
 _MOST_UNWRITTEN_PEAKS = 20_000
+_MOST_USAGE_READS = 20
 
 
 class FleetState:
@@ -48,6 +49,7 @@ class FleetState:
         self._registry = registry
         self._changes: dict[str, AgentChange] = {}
         self._sending: dict[str, AgentChange] = {}
+        self._sending_usage = False
         self._changed_sessions: set[Session] = set()
         self._store_revision: str | None = None
         self._heartbeats: dict[str, tuple[float, float]] = {}
@@ -98,6 +100,16 @@ class FleetState:
             with suppress(Unavailable):
                 return await self._store_sync.ask(self._store_sync.store.agent, agent)
         return self.records.get(agent)
+
+    async def usage_so_far(self) -> dict[str, float]:
+        """The store's counts, with those not yet written. A read beside a write may lack some, so it is repeated."""
+        for _ in range(_MOST_USAGE_READS):
+            unwritten, sending = self.usage, self._sending_usage
+            stored = await self._store_sync.ask(self._store_sync.store.usage)
+            if self.usage is unwritten and not sending:
+                break
+            await asyncio.sleep(_SECONDS_BETWEEN_ROUNDS)
+        return {name: stored.get(name, 0) + unwritten.get(name, 0) for name in {*stored, *unwritten}}
 
     def is_dead(self, replica: str) -> bool:
         since = self._heartbeats.setdefault(replica, (0.0, time.monotonic()))[1]
@@ -150,6 +162,7 @@ class FleetState:
 
     async def exchange(self) -> None:
         report, store = self._report(), self._store_sync.store
+        self._sending_usage = bool(report.usage)
         try:
             fleet = await self._store_sync.ask(store.exchange, report, self._store_revision)
         except BaseException:
@@ -162,7 +175,7 @@ class FleetState:
             self._last_heartbeat = 0.0
             raise
         finally:
-            self._sending = {}
+            self._sending, self._sending_usage = {}, False
         self._store_revision = fleet.revision
         for replica in report.ended:
             del self._heartbeats[replica]

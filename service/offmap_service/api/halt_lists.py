@@ -115,5 +115,5 @@ async def group_halts(service: TheService, query: Annotated[GroupQuery, Query()]
 @router.get("/false-halts")
 async def list_false_halts(service: TheService) -> list[false_halts.FalseHalts]:
     """For each served model: the halts that operators marked false, beside what its budget allows."""
-    parts = service.store_sync, service.fleet, service.halt_index
+    parts = service.fleet, service.halt_index
     return [await false_halts.measure(served, *parts) for served in service.served_models.served.values()]

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from offmap_service.agents.fleet import FleetState
 from offmap_service.models.served_models import LoadedModel, Served
 from offmap_service.state.halt_index import HaltIndex
-from offmap_service.state.store_sync import StoreSync
 
 _CHANCE = 0.025
 
@@ -40,10 +39,10 @@ class FalseHalts:
     success_rate: float | None
 
 
-async def measure(served: Served, store_sync: StoreSync, fleet: FleetState, index: HaltIndex) -> FalseHalts:
+async def measure(served: Served, fleet: FleetState, index: HaltIndex) -> FalseHalts:
     loaded = served.current
-    usage = await store_sync.ask(store_sync.store.usage)
-    used = {unit: usage.get(name, 0) + fleet.usage.get(name, 0) for unit, name in loaded.counters.items()}
+    usage = await fleet.usage_so_far()
+    used = {unit: usage.get(name, 0) for unit, name in loaded.counters.items()}
     halts, would_halts, failures = [
         {"real": 0, "false": 0, "none": 0} | await index.outcomes(served.name, loaded.digest, kind)
         for kind in ("halt", "would_halt", "failure")
