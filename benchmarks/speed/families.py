@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.speed.scoring import detector_call, flops, microseconds
 from offmap.spaces import Actions, Key, Spaces
-from offmap_models.lab.benchmark.report import table
+from offmap_models.drills.catches import table
 from offmap_models.monitoring.detector import Detector
 from offmap_models.storage.model_folder import create_model
 from offmap_models.worlds import families

@@ -23,8 +23,8 @@ import numpy as np
 
 from benchmarks.speed import load, services, subjects
 from offmap import Recorded, Recorder
+from offmap_models.drills.catches import table
 from offmap_models.drills.playing import play
-from offmap_models.lab.benchmark.report import table
 from offmap_models.lab.catalog import make_policy
 from offmap_models.logs.formats import find_episodes
 

@@ -10,6 +10,7 @@ from scipy import ndimage
 
 from offmap.spaces import Array, Steps
 from offmap_models.drills.faults.staging import Fault, Stage, Staged
+from offmap_models.scores.cameras import pictures
 from offmap_models.scores.features import features, vector_keys
 
 _BLOT_AREA = 0.1
@@ -136,7 +137,7 @@ FAULTS: dict[str, Fault] = {
 
 def _tints(pixels: Array) -> Array:
     """Colours without their brightness, unless that is all they have."""
-    grey = pixels @ np.full((pixels.shape[-1], 1), 1 / pixels.shape[-1], np.float32)
+    grey = pictures.grey(pixels)[..., None]
     return np.asarray(grey if pixels.shape[-1] == 1 else (pixels - grey) / (grey + 40))
 
 

@@ -41,7 +41,7 @@ def thumbnails(frames: Array) -> Array:
 
 
 def grey(pictures: Array) -> Array:
-    channels = pictures.shape[3]
+    channels = pictures.shape[-1]
     return np.asarray(pictures @ np.full(channels, 1 / channels, np.float32))
 
 

@@ -12,7 +12,7 @@ ERROR_FACTORS = (1.5, 2.5, 5.0, 15.0)
 # Of the Student's t that all of a step's errors share. A contact that the model missed makes them all large at once.
 _FREEDOM = 4.0
 # No single step may fill an average: missed contacts give nominal errors heavy tails.
-LARGEST_WEIGHT = _LARGEST_MATCH = 6.0
+LARGEST_WEIGHT = LARGEST_MATCH = 6.0
 # A robot at rest repeats one small error, which is no new evidence. Below this activity a step counts for less.
 _RESTING = 0.2
 _MISFIT_KEEP = 0.995
@@ -58,7 +58,7 @@ def weigh(
                 across = (_FREEDOM + max(energy - match[fault] ** 2, 0.0)) / (_FREEDOM + features - 1)
                 relative = match[fault] / math.sqrt(max(across, 1.0))
                 weight = min(signal[fault] / usual_signals[regime, fault], LARGEST_WEIGHT)
-                terms[fault] = min(max(relative, -_LARGEST_MATCH), _LARGEST_MATCH) * weight * awake
+                terms[fault] = min(max(relative, -LARGEST_MATCH), LARGEST_MATCH) * weight * awake
                 if fault >= pushes:
                     terms[fault + features] = terms[fault + 2 * features] = math.log1p(relative**2)
 

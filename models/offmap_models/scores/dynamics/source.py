@@ -10,7 +10,7 @@ from offmap.spaces import Array, Spaces, Steps
 from offmap_models.common.compiled import floats
 from offmap_models.detection.accumulators import average_path
 from offmap_models.detection.spec import ScoreSpec
-from offmap_models.scores.dynamics.evidence import LARGEST_WEIGHT, average, sum_hypotheses, weigh
+from offmap_models.scores.dynamics.evidence import LARGEST_MATCH, LARGEST_WEIGHT, average, sum_hypotheses, weigh
 from offmap_models.scores.dynamics.hypotheses import Hypotheses
 from offmap_models.scores.features import ONE_REPEAT, RARELY, feature_keys, feature_names, has_fault_tests
 from offmap_models.scores.source import Fit, Outputs, Run, Traces
@@ -76,24 +76,21 @@ def _fit_regime(runs: Sequence[Outputs], regime: int, groups: Array) -> Fit:
     never_rests = np.concatenate([(run["observed"] == run["previous"])[1:] for run in runs]).mean(0) < RARELY
     weights = [ones * own for ones, own in zip(_ones(runs[0]), (usual_signals, never_rests), strict=True)]
     terms = [_weighed(run, *weights)[0][1:, regime] for run in runs]
-    means, spans = np.concatenate(terms).mean(0, dtype=float), np.array(list(_SPANS.values()))[groups]
+    every_term = np.concatenate(terms)
+    means, spans = every_term.mean(0, dtype=float), np.array(list(_SPANS.values()))[groups]
     scales = _LEAST_DEVIATION / np.sqrt(2 * spans - 1)
     for span in np.unique(spans):
         own = spans == span
         averages = np.concatenate([average_path((run - means)[:, own], 1 / span) for run in terms])
         scales[own] = np.max([scales[own], averages.std(0), np.abs(averages).max(0) / _NOMINAL_PEAK], axis=0)
     if len(motors := np.flatnonzero(groups == 0)):
-        effects = _effects_of_motors(runs, regime, motors[-1], np.concatenate(terms))
+        # Weaker motors also look like a delay or a push, as far as those faults' terms go with the motors' match.
+        match = np.concatenate([run["fault_matches"][1:, regime, motors[-1]] for run in runs])
+        match, of_faults = match.clip(-LARGEST_MATCH, LARGEST_MATCH), every_term[:, : signals.shape[1]]
+        effects = np.abs((signals[:, motors[-1]] * match) @ of_faults) / (match @ match + 1e-12)
         effects[motors] = (signals * np.minimum(signals / usual_signals, LARGEST_WEIGHT)).mean(0)[motors]
         scales[: len(effects)] += _MOTOR_TOLERANCE * effects / _LEAST_MOTOR_LIMIT
     return {"usual_signals": usual_signals, "never_rests": never_rests.astype(float), "means": means, "scales": scales}
-
-
-def _effects_of_motors(runs: Sequence[Outputs], regime: int, together: int, terms: Array) -> Array:
-    """Weaker motors also look like a delay or a push, as far as those faults' `terms` go with the motors' match."""
-    signals, matches = (np.concatenate([run[name][1:, regime] for run in runs]) for name in _WEIGHED[:2])
-    match = matches[:, together].clip(-LARGEST_WEIGHT, LARGEST_WEIGHT)
-    return np.asarray(np.abs((signals[:, together] * match) @ terms[:, : signals.shape[1]]) / (match @ match + 1e-12))
 
 
 class DynamicsScores:

@@ -14,12 +14,13 @@ from offmap_models.scores.source import Fit
 
 
 class Statistic(NamedTuple):
-    """`span` is in steps at 30 Hz, and `factor` brings nominal peaks near 3."""
+    """`span` is in steps at 30 Hz, and `factor` brings nominal peaks near 3. `slack` is as in `ScoreSpec`."""
 
     name: str
     finding: str
     span: int
     factor: float
+    slack: float
 
     def accumulator(self, rate: float | None) -> Accumulator:
         gain = float(gains(rate, self.span)[0])
@@ -29,19 +30,18 @@ class Statistic(NamedTuple):
 
 
 _STATISTICS = (
-    Statistic("jump", "jump", 0, 1),
-    Statistic("shake", "shaking", 10, 4),
-    Statistic("push", "bias", 2, 2),
-    Statistic("drift", "bias", 5, 2),
-    Statistic("offset", "bias", 5, 2),
-    Statistic("lag", "lag", 12, 4),
-    Statistic("stuck", "stuck", 90, 1),
-    Statistic("unanswered", "unanswered", 90, 1),
-    Statistic("slow_lag", "lag", 240, 12),
+    Statistic("jump", "jump", 0, 1, 2),
+    Statistic("shake", "shaking", 10, 4, 3),
+    Statistic("push", "bias", 2, 2, 3),
+    Statistic("drift", "bias", 5, 2, 3),
+    Statistic("offset", "bias", 5, 2, 3),
+    Statistic("lag", "lag", 12, 4, 3),
+    Statistic("stuck", "stuck", 90, 1, 1),
+    Statistic("unanswered", "unanswered", 90, 1, 1),
+    Statistic("slow_lag", "lag", 240, 12, 3),
 )
-# It is an average's slack, and the lowest limit, for a robot that its logs predict almost exactly.
-_USUAL_PEAK = 3.0
-_SLACKS = {"jump": 2, "stuck": 1, "unanswered": 1}
+# A robot that its logs predict almost exactly gets no lower limit.
+_LEAST_LIMIT = 3.0
 # More slack for a reading of which the logs show little, and for errors that have long tails or change with the day.
 _UNKNOWN, _LOOSE = 10, 2
 
@@ -59,11 +59,11 @@ def specs_of(spaces: Spaces, fitted: Fit) -> tuple[ScoreSpec, ...]:
     # Such a reading is only watched for gross faults here, or its contacts would set the network's limits.
     left_to_a_network = ~follows & bool(fitted.get("beside_dynamics", False))
 
-    def spec(number: int, name: str, f: int) -> ScoreSpec:
+    def spec(number: int, name: str, slack: float, f: int) -> ScoreSpec:
         # Where other joints tell of the day, half of the margin is enough.
         told = number in EXCUSED and like_the_others[f]
         loose = coarse[f] or (name in ("drift", "offset", "lag") and not told)
-        slack = (_UNKNOWN if idle[f] or left_to_a_network[f] else 1) * (_LOOSE if loose else 1)
+        slack *= (_UNKNOWN if idle[f] or left_to_a_network[f] else 1) * (_LOOSE if loose else 1)
         # Each statistic costs budget. With a command, `drift` sees what `push` does.
         needed = name != "push" if follows[f] else name in ("jump", "stuck") or not left_to_a_network[f]
         return ScoreSpec(
@@ -71,11 +71,13 @@ def specs_of(spaces: Spaces, fitted: Fit) -> tuple[ScoreSpec, ...]:
             keys[f],
             names[f],
             statistic=name,
-            floor=min(ONE_REPEAT, 2.5 * float(fitted["most_travel"])) if name == "stuck" else _USUAL_PEAK,
-            slack=slack * _SLACKS.get(name, _USUAL_PEAK),
+            floor=min(ONE_REPEAT, 2.5 * float(fitted["most_travel"])) if name == "stuck" else _LEAST_LIMIT,
+            slack=slack,
             group="coarse" if coarse[f] else "",
             margin=(1 + ANOTHER_DAY) / 2 if told else ANOTHER_DAY,
             may_halt=needed,
         )
 
-    return tuple(spec(n, each.name, f) for n, each in enumerate(statistics_of(fitted)) for f in range(len(names)))
+    return tuple(
+        spec(n, each.name, each.slack, f) for n, each in enumerate(statistics_of(fitted)) for f in range(len(names))
+    )
